@@ -1,0 +1,1 @@
+"""Normalization layers for JAX and Flax."""
