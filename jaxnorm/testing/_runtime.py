@@ -1,0 +1,89 @@
+"""Running one function both as the user would and, when `wide`, in float64 on the CPU."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnorm.testing._layout import coarsest
+from jaxnorm.testing._precision import dtypes_on_path
+
+# The reference is run a few dozen times at most, so compiling it costs more than running it.
+_QUICK = {"xla_backend_optimization_level": 0}
+
+
+class NoFloat64Error(Exception):
+    """The function cannot serve as its own float64 reference."""
+
+
+class Program(NamedTuple):
+    run: Callable
+    precision: np.dtype  # The coarsest dtype on the way from the inputs to the outputs.
+
+
+class Runtime:
+    """Compiles a function and its derivatives or, if it is not traceable, runs them op by op."""
+
+    def __init__(self, traceable: bool) -> None:
+        self._traceable = traceable
+        self._isolate = False
+
+    @contextlib.contextmanager
+    def settings(self, wide: bool) -> Iterator[None]:
+        # Large steps leave the domain on purpose, so NaN is no error. By default an accelerator
+        # multiplies float32 matrices in fewer bits than float32 is held to.
+        with (
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.default_matmul_precision("highest"),
+            _float64_on_cpu() if wide else contextlib.nullcontext(),
+        ):
+            yield
+
+    def compile(self, call: Callable, arrays: Sequence[Any], wide: bool) -> Program:
+        """Call this within `settings`."""
+        if not self._traceable:
+            run = jax.disable_jit()(call)
+            return Program(run, coarsest(map(jnp.result_type, [*arrays, *run(*arrays)])))
+        if not wide:
+            return _compile(call, arrays)
+        if not self._isolate:
+            try:
+                return _compile(call, arrays, _QUICK)
+            except Exception:
+                self._isolate = True
+        # JAX makes one copy of a 64-bit NumPy array that a function closes over, in the width of
+        # the moment, and reuses it while any cached trace holds it. A trace in the other width
+        # then fails, be it this one or the user's next.
+        jax.clear_caches()
+        try:
+            return _compile(call, arrays, _QUICK)
+        finally:
+            jax.clear_caches()
+
+
+def _compile(
+    call: Callable, arrays: Sequence[Any], options: dict[str, Any] | None = None
+) -> Program:
+    traced = jax.jit(call).trace(*arrays)
+    dtypes = {*map(jnp.result_type, arrays), *dtypes_on_path(traced.jaxpr.jaxpr)}
+    return Program(traced.lower().compile(options), coarsest(dtypes))
+
+
+@contextlib.contextmanager
+def _float64_on_cpu() -> Iterator[None]:
+    # Standard promotion lets float64 inputs meet the narrower arrays that a function closes over.
+    with (
+        jax.enable_x64(True),
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        try:
+            yield
+        except Exception as error:
+            # A kernel may refuse float64 with any exception. An error that has nothing to do
+            # with the dtype comes up again when the caller retries in the user's own.
+            raise NoFloat64Error(str(error)) from error
