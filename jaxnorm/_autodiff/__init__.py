@@ -1,0 +1,1 @@
+"""Differentiation rules, and what has to stay outside them."""

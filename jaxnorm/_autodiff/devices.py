@@ -1,0 +1,89 @@
+"""Statistics across devices: one collective in each direction."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm._autodiff import sharding
+from jaxnorm._backends import xla
+from jaxnorm._maths import formulas
+from jaxnorm._maths.problem import Devices, Problem, Summary, Sums
+
+
+def distinct(devices: Devices, data: Any) -> Devices | None:
+    """Leaves out the axes along which `shard_map` knows every device to hold the same data."""
+    names = tuple(
+        name
+        for name in devices.names
+        if not sharding.varying(lax.axis_index(name)) - sharding.varying(data)
+    )
+    return devices._replace(names=names) if names else None
+
+
+def pool(problem: Problem, local: Summary, epsilon: jax.Array) -> Summary:
+    """The moments of all devices' data together.
+
+    Gathering takes one collective. Sums would take two, as the deviations have to be measured from
+    a common pivot.
+    """
+    assert problem.devices is not None
+    leaves, tree = jax.tree.flatten(local)
+    dtype = problem.compute_dtype
+    gathered = _gather(jnp.stack([leaf.astype(dtype) for leaf in leaves]), problem.devices)
+    parts = [
+        part if jnp.iscomplexobj(leaf) else part.real
+        for part, leaf in zip(jnp.unstack(gathered, axis=1), leaves, strict=True)
+    ]
+    with jax.numpy_dtype_promotion("standard"):
+        merged = merge(problem, jax.tree.unflatten(tree, parts), epsilon)
+    return jax.tree.map(lambda leaf: leaf[0], merged)
+
+
+def merge(problem: Problem, parts: Summary, epsilon: jax.Array) -> Summary:
+    """Merges summaries along their leading axis, weighted by count."""
+
+    def total(value: jax.Array) -> jax.Array:
+        return value.sum(0, keepdims=True)
+
+    pivots, units, counts = lax.stop_gradient((parts.pivot, parts.unit, parts.count))
+    count = total(counts)
+    share = counts / jnp.maximum(count, 1)
+    magnitude = jnp.sqrt(lax.stop_gradient(parts.var)) * units
+    pivot = shift = None
+    if problem.centered:
+        pivot, _ = xla.locate(pivots, (0,), counts > 0, share)
+        offsets = jnp.where(counts > 0, (pivots - pivot) + parts.shift, 0)
+        shift = total(share * offsets)
+        offsets = offsets - shift
+        magnitude = jnp.maximum(magnitude, abs(lax.stop_gradient(offsets)))
+    unit = formulas.choose_unit(
+        xla.xp, problem, magnitude.max(0, keepdims=True), lax.stop_gradient(epsilon)
+    )
+    var = parts.var * (units / unit) * (units / unit)
+    if problem.centered:
+        var += xla.xp.square(offsets / unit)
+    return Summary(pivot, shift, unit, total(share * var), count)
+
+
+def add_up(sums: Sums, devices: Devices) -> Sums:
+    """The backward pass's sums over all devices."""
+    leaves, tree = jax.tree.flatten(sums)
+    local = jnp.stack(leaves)
+    if devices.groups is None:
+        total = lax.psum(local, devices.names)
+    else:
+        total = _gather(local, devices).sum(0)  # `psum` takes no groups under `shard_map`.
+    return jax.tree.unflatten(tree, jnp.unstack(sharding.vary_together((total, local))[0]))
+
+
+def _gather(value: jax.Array, devices: Devices) -> jax.Array:
+    if devices.groups is not None:
+        return lax.all_gather(value, devices.names, axis_index_groups=devices.groups)
+    # Unlike `all_gather`, a sum is known to be the same on every device, under every transform.
+    count = lax.axis_size(devices.names)
+    mine = jnp.arange(count, dtype=jnp.int32) == lax.axis_index(devices.names)
+    return lax.psum(
+        jnp.where(mine.reshape(count, *[1] * value.ndim), value[None], 0), devices.names
+    )

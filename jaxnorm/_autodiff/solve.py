@@ -1,0 +1,47 @@
+"""The way in from the functions: solves a `Problem` under any JAX transformation."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxnorm._autodiff import devices, rules, sharding
+from jaxnorm._backends import xla
+from jaxnorm._maths.problem import Arrays, Problem, Summary
+
+
+def solve(problem: Problem, operands: Arrays) -> Arrays:
+    """Returns those of `y`, `total` and `summary` that the problem has."""
+    if problem.devices is not None:
+        data = (operands.x, operands.skip, operands.mask)
+        problem = dataclasses.replace(problem, devices=devices.distinct(problem.devices, data))
+    if problem.devices is None:
+        return _solve_locally(problem, operands, None)
+
+    total = None
+    if operands.skip is not None:
+        total = xla.add_skip(operands.x, operands.skip, problem.compute_dtype)
+        operands = operands._replace(x=total, skip=None)
+    measure = dataclasses.replace(
+        problem, output_dtype=None, summarize=True, devices=None, activation=None
+    )
+    measured = Arrays(x=operands.x, mask=operands.mask, epsilon=operands.epsilon)
+    pooled = devices.pool(
+        problem, _solve_locally(measure, measured, None).summary, operands.epsilon
+    )
+    y = None
+    if problem.output_dtype is not None:
+        y = _solve_locally(dataclasses.replace(problem, summarize=False), operands, pooled).y
+    return Arrays(y=y, total=total, summary=pooled if problem.summarize else None)
+
+
+def _solve_locally(problem: Problem, operands: Arrays, pooled: Summary | None) -> Arrays:
+    operands, pooled = sharding.vary_together(sharding.shard_like(operands.x, (operands, pooled)))
+    plain = functools.partial(rules.evaluate, xla.run, problem)
+    if problem.implementation == "autodiff":
+        return plain(operands, pooled)
+    if jnp.issubdtype(problem.compute_dtype, jnp.complexfloating):
+        # The hand-derived rules are for real numbers. Recomputing saves as little as they do.
+        return jax.checkpoint(plain)(operands, pooled)
+    return rules.differentiable(problem, operands, pooled)

@@ -1,0 +1,1 @@
+"""Implementations of the forward and backward passes."""

@@ -1,0 +1,120 @@
+"""Calls a kernel: flat buffers in, arrays of the shapes that XLA's implementation gives out."""
+
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnorm._backends import xla
+from jaxnorm._backends.numba import plan as plans
+from jaxnorm._backends.numba.plan import Columns, Plan, Variant
+from jaxnorm._maths.problem import Arrays, Pass, Problem
+
+_PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
+_PER_STATISTIC = ("summary", "statistics", "line", "sums")
+
+
+def make_plan(request: Pass, arrays: Arrays) -> Plan | None:
+    parameters = [array.shape for array in (arrays.scale, arrays.bias) if array is not None]
+    return plans.make(arrays.x.shape, request.problem.axes, parameters)
+
+
+def _by_field(function: Any, *records: Arrays) -> Arrays:
+    """Maps `function(name, *arrays)` over the arrays of records."""
+    return jax.tree.map_with_path(lambda path, *leaves: function(path[0].name, *leaves), *records)
+
+
+def make_variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
+    compute = request.problem.compute_dtype.name
+
+    def dtype(name: str, array: Any) -> str:
+        return compute if name in _PER_PARAMETER + _PER_STATISTIC else array.dtype.name
+
+    # Only what shapes the machine code, so that as many calls as possible share a kernel.
+    problem = request.problem
+    problem = Problem(
+        "",
+        (),
+        problem.spread,
+        problem.compute_dtype,
+        None,
+        fixed=problem.fixed,
+        activation=problem.activation,
+    )
+    inputs, results = _by_field(dtype, arrays), _by_field(dtype, xla.result_types(request, arrays))
+    checks_bounds = os.environ.get("JAXNORM_CHECK_BOUNDS") == "1"
+    return Variant(plan.layout, request.direction, problem, inputs, results, checks_bounds)
+
+
+def register(variant: Variant) -> str:
+    from jaxnorm._backends.numba import cache  # Imports LLVM, which small arrays never need.
+
+    return cache.register(variant)
+
+
+def run(request: Pass, arrays: Arrays) -> Arrays:
+    """Computes what is wanted, given that there is no `obstacle`."""
+    plan = make_plan(request, arrays)
+    assert plan is not None
+    variant = make_variant(request, plan, arrays)
+    shape = arrays.x.shape
+
+    def operand(name: str, array: jax.Array, dtype: str) -> jax.Array:
+        if name == "epsilon":
+            return array.reshape(1)
+        held = jnp.broadcast_to(array.astype(dtype), _held_shape(plan, name, shape))
+        return _repeat(plan, name, held).reshape(-1)
+
+    def buffer(name: str, dtype: str) -> jax.ShapeDtypeStruct:
+        length = math.prod(_held_shape(plan, name, shape)) * _copies(plan, name)
+        return jax.ShapeDtypeStruct((length,), dtype)
+
+    def result(name: str, flat: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
+        held = _collapse(plan, name, flat).reshape(_held_shape(plan, name, shape))
+        if name in _PER_PARAMETER:
+            return xla.sum_to(held, kind.shape).astype(kind.dtype)
+        return jax.lax.slice(held, (0,) * held.ndim, kind.shape)
+
+    buffers, tree = jax.tree.flatten(_by_field(buffer, variant.results))
+    if variant.has_scratch:
+        # Room for four float64 sums per chunk and column. JAX may not have that dtype enabled.
+        sizes = plan.sizes
+        assert isinstance(sizes, Columns)
+        length = 4 * sizes.units // sizes.tiles * sizes.chunks * sizes.width
+        buffers.append(jax.ShapeDtypeStruct((length, 2), jnp.uint32))
+    kernel = jax.ffi.ffi_call(register(variant), buffers)
+    operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
+    flat = kernel(*operands, sizes=np.array(plan.sizes, np.int64))[: tree.num_leaves]
+    return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
+
+
+def _held_shape(plan: Plan, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if name in _PER_PARAMETER:
+        return plan.parameter_shape
+    return plan.statistic_shape if name in _PER_STATISTIC else shape
+
+
+def _copies(plan: Plan, name: str) -> int:
+    """How many entries of a buffer stand for one of the array."""
+    sizes = plan.sizes
+    if isinstance(sizes, Columns):
+        return sizes.repeats if name in _PER_PARAMETER + _PER_STATISTIC else 1
+    partial = plan.layout == "wide rows" and name in ("dscale", "dbias")
+    return sizes.slabs * sizes.levels if partial else 1
+
+
+def _repeat(plan: Plan, name: str, held: jax.Array) -> jax.Array:
+    copies = _copies(plan, name)
+    return held if copies == 1 else jnp.tile(held.reshape(-1, plan.sizes.width // copies), copies)
+
+
+def _collapse(plan: Plan, name: str, flat: jax.Array) -> jax.Array:
+    sizes, copies = plan.sizes, _copies(plan, name)
+    if copies == 1:
+        return flat
+    span = sizes.width // copies if isinstance(sizes, Columns) else sizes.inner * sizes.width
+    stacked = flat.reshape(-1, copies, span)
+    return stacked.sum(1) if name in _PER_PARAMETER else stacked[:, 0]

@@ -1,0 +1,61 @@
+"""Compiles one variant into an object file that needs nothing but the C library."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+
+from jaxnorm._backends.numba import machine
+from jaxnorm._backends.numba.kernels import columns, ffi, rows, threads
+from jaxnorm._backends.numba.kernels.staging import OPTIONS, staged
+from jaxnorm._backends.numba.plan import Columns, Rows, Variant
+
+_C_LIBRARY = {"malloc", "free", "sched_yield", "memset", "memcpy"}
+
+
+def _compile(function: Callable[..., int], arity: int) -> tuple[str, str]:
+    compiled = numba.cfunc(numba.int64(*[numba.int64] * arity), **OPTIONS)(function)
+    return compiled.inspect_llvm(), compiled.native_name
+
+
+_compile_once = functools.cache(_compile)
+
+
+def _task(variant: Variant) -> Callable[..., int]:
+    task, record = (columns.task, Columns) if variant.layout == "columns" else (rows.task, Rows)
+    unpack = staged(lambda frame: ffi.unpack(frame, variant))
+    read_sizes = staged(lambda frame: ffi.sizes(frame, record))
+
+    def run(frame: int, stage: int, first: int, last: int) -> int:
+        call, size = unpack(frame), read_sizes(frame)
+        again = False
+        for index in range(first, last):
+            again |= task(call, size, stage, index)
+        return again
+
+    return run
+
+
+def _module(compiled: tuple[str, str], name: str) -> Any:
+    module = llvm.parse_assembly(compiled[0])
+    module.get_function(compiled[1]).name = name
+    return module
+
+
+def build(variant: Variant, name: str) -> bytes:
+    """An object file that exports the variant's FFI handler under `name`."""
+    module = _module(_compile_once(threads.handle, 1), name)
+    module.link_in(_module(_compile_once(threads.work, 1), threads.WORK_SYMBOL))
+    module.link_in(_module(_compile(_task(variant), 4), threads.TASK_SYMBOL))
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != name:
+            symbol.linkage = "internal"
+    target = machine.target()
+    builder = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=1))
+    builder.getModulePassManager().run(module, builder)
+    needed = {function.name for function in module.functions if function.is_declaration}
+    if foreign := {name for name in needed - _C_LIBRARY if not name.startswith("llvm.")}:
+        raise RuntimeError(f"the compiled kernel depends on {sorted(foreign)}")
+    return target.emit_object(module)

@@ -1,0 +1,101 @@
+"""Reads XLA's call frame, and calls back into XLA. Addresses are 64-bit integers."""
+
+import ctypes
+from typing import Any
+
+import jax
+from llvmlite import ir
+
+from jaxnorm._backends.numba import abi
+from jaxnorm._backends.numba.kernels.memory import Buffer
+from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, staged
+from jaxnorm._backends.numba.kernels.steps import Call
+from jaxnorm._backends.numba.plan import Variant
+
+
+def field(address: Value, struct: Any, *path: str) -> tuple[Value, ir.Type]:
+    """A pointer to a field of the struct at `address`, and the field's type."""
+    for name in path:
+        address, struct = address + getattr(struct, name).offset, dict(struct._fields_)[name]
+    return address.emit("inttoptr", address, POINTER), ir.IntType(8 * ctypes.sizeof(struct))
+
+
+def read(address: Value, struct: Any, *path: str) -> Value:
+    pointer, kind = field(address, struct, *path)
+    return address.emit("load", pointer, typ=kind)
+
+
+def write(address: Value, struct: Any, **values: Any) -> None:
+    for name, value in values.items():
+        pointer, kind = field(address, struct, name)
+        address.emit("store", value if isinstance(value, Value) else kind(value), pointer)
+
+
+def on_stack(anchor: Value, struct: Any) -> Value:
+    with anchor.builder.goto_entry_block():
+        words = anchor.emit("alloca", ir.ArrayType(INT64, ctypes.sizeof(struct) // 8))
+    return anchor.emit("ptrtoint", words, INT64)
+
+
+def _item(array: Value, index: int) -> Value:
+    return read(array + 8 * index, ctypes.c_int64)
+
+
+def sizes(frame: Value, record: Any) -> Any:
+    """The call's one attribute, as a record of integers."""
+    attribute = _item(read(frame, abi.CallFrame, "attrs", "attrs"), 0)
+    data = read(attribute, abi.Array, "data")
+    return record(*(_item(data, index) for index in range(len(record._fields))))
+
+
+def unpack(frame: Value, variant: Variant) -> Call:
+    def buffers(side: str, dtypes: Any) -> Any:
+        names, tree = jax.tree.flatten(dtypes)
+        table = read(frame, abi.CallFrame, side, side)
+        return jax.tree.unflatten(
+            tree, [buffer(_item(table, i), name) for i, name in enumerate(names)]
+        )
+
+    def buffer(address: Value, dtype: str) -> Buffer:
+        data = address.emit("inttoptr", read(address, abi.Buffer, "data"), POINTER)
+        length = _item(read(address, abi.Buffer, "dims"), 0) if variant.checks_bounds else None
+        return Buffer(data, length, dtype)
+
+    results, scratch = buffers(
+        "rets", (variant.results, "float64" if variant.has_scratch else None)
+    )
+    return Call(buffers("args", variant.inputs), results, scratch, variant)
+
+
+@staged
+def answer_handshake(frame: Value) -> Value:
+    """Tells whether XLA only asks for the handler's version, and if so gives it."""
+    builder, extension = frame.builder, read(frame, abi.CallFrame, "extension_start")
+    asked = on_stack(frame, ctypes.c_int64)
+    builder.store(INT64(0), field(asked, ctypes.c_int64)[0].value)
+    with builder.if_then((extension > 0).value):
+        is_metadata = read(extension, abi.Extension, "type") == abi.EXTENSION_METADATA
+        with builder.if_then(is_metadata.value):
+            metadata = read(extension, abi.MetadataExtension, "metadata")
+            major, minor = abi.VERSION
+            version = metadata + abi.Metadata.api_version.offset
+            write(version, abi.Version, major_version=major, minor_version=minor)
+            write(metadata, abi.Metadata, traits=0)
+            builder.store(INT64(1), field(asked, ctypes.c_int64)[0].value)
+    return read(asked, ctypes.c_int64) > 0
+
+
+def call_api(frame: Value, name: str, struct: Any, **values: Any) -> Value:
+    """Calls a function of XLA's, and tells whether it succeeded."""
+
+    def invoke(name: str, struct: Any, **values: Any) -> Value:
+        arguments = on_stack(frame, struct)
+        write(arguments, struct, struct_size=ctypes.sizeof(struct), extension_start=0, **values)
+        address = read(read(frame, abi.CallFrame, "api"), abi.Api, f"XLA_FFI_{name}")
+        function = frame.emit("inttoptr", address, ir.FunctionType(INT64, [INT64]).as_pointer())
+        return frame.emit("call", function, [arguments.value])
+
+    error = invoke(name, struct, ctx=read(frame, abi.CallFrame, "ctx"), **values)
+    with frame.builder.if_then((error > 0).value, likely=False):
+        invoke("Error_Destroy", abi.DestroyError, error=error)
+    return error == 0

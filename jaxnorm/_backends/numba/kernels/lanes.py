@@ -1,0 +1,101 @@
+"""Element-wise functions of `Value`s: the kernels' counterpart of `jax.numpy`."""
+
+import math
+import types
+from typing import Any
+
+from llvmlite import ir
+
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, INT32, INT64, Value, element_type
+
+
+def suffix(kind: ir.Type) -> str:
+    """How a type appears in the name of an LLVM intrinsic."""
+    lanes = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+    return lanes + element_type(kind).intrinsic_name
+
+
+def _unary(name: str, value: Value) -> Value:
+    return value.call(f"llvm.{name}.{suffix(value.type)}", value.type, value)
+
+
+def convert(value: Value, element: ir.Type) -> Value:
+    """Between float32 and float64."""
+    if element_type(value.type) == element:
+        return value
+    return value.emit("fpext" if element == DOUBLE else "fptrunc", value, value.shaped(element))
+
+
+def where(condition: Value, chosen: Any, other: Any) -> Value:
+    chosen, other = chosen.match(other) if isinstance(chosen, Value) else other.match(chosen)[::-1]
+    return condition.emit("select", condition, chosen.spread(condition), other.spread(condition))
+
+
+def clip(value: Value, low: float, high: float) -> Value:
+    value = where(value < low, low, value)
+    return where(value > high, high, value)
+
+
+def add_lanes(value: Value) -> Value:
+    """The sum of a vector's lanes, in a fixed order."""
+    while (count := value.type.count // 2) > 0:
+        low, high = (
+            value.emit("shuffle_vector", value, value, ir.VectorType(INT32, count)(list(half)))
+            for half in (range(count), range(count, 2 * count))
+        )
+        value = low + high
+    return value.emit("extract_element", value, INT32(0))
+
+
+def any_lane(flags: Value) -> Value:
+    if not isinstance(flags.type, ir.VectorType):
+        return flags
+    return flags.call(f"llvm.vector.reduce.or.{suffix(flags.type)}", flags.type.element, flags)
+
+
+def _exponential(value: Value) -> tuple[Value, Value]:
+    """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The range ends at 0 and infinity."""
+    double = element_type(value.type) == DOUBLE
+    digits, bias, integer, degree = (52, 1023, INT64, 13) if double else (23, 127, INT32, 7)
+    value = clip(value, -bias * math.log(2), (bias + 1) * math.log(2))
+    # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+    magic = 1.5 * 2.0**digits + bias
+    rounded = value * (1 / math.log(2)) + magic
+    k = rounded - magic
+    # log(2) in two parts, the first so short that its product with k is exact.
+    r = (value - k * 0.693359375) + k * 2.1219444005469058e-4
+    series: Any = 1 / math.factorial(degree)
+    for power in range(degree - 1, 0, -1):
+        series = series * r + 1 / math.factorial(power)
+    bits = value.emit("bitcast", rounded, value.shaped(integer)) << digits
+    return value.emit("bitcast", bits, value.type), series * r
+
+
+def _exp(value: Value) -> Value:
+    power, rest = _exponential(value)
+    return power * (rest + 1)
+
+
+def _expm1(value: Value) -> Value:
+    power, rest = _exponential(value)
+    return power * rest + (power - 1)
+
+
+def _tanh(value: Value) -> Value:
+    grown = _expm1(2 * clip(value, -20.0, 20.0))
+    return grown / (grown + 2)
+
+
+xp = types.SimpleNamespace(
+    clip=clip,
+    exp=_exp,
+    expm1=_expm1,
+    isfinite=lambda value: _unary("fabs", value) < math.inf,
+    rsqrt=lambda value: 1 / _unary("sqrt", value),
+    sigmoid=lambda value: 1 / (1 + _exp(-value)),
+    sqrt=lambda value: _unary("sqrt", value),
+    square=lambda value: value * value,
+    step=lambda condition, like: where(condition, like.constant(1), 0.0),
+    tanh=_tanh,
+    where=where,
+)

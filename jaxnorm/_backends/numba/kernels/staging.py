@@ -1,0 +1,185 @@
+"""Lets Numba code call plain Python functions on SIMD vectors.
+
+A `@staged` function runs while the kernel is compiled, much as a function runs under `jax.jit`: its
+arguments are `Value`s, whose operators emit LLVM instructions. So the shared formulas run as they
+are, `if array is None` costs nothing, and the order of every sum is the one that is written.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+BOOL, BYTE, INT16, INT32, INT64 = map(ir.IntType, (1, 8, 16, 32, 64))
+FLOAT, DOUBLE, POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
+
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+"""Kernels neither raise nor allocate, so they need nothing from Numba when they run."""
+
+loop = numba.njit(inline="always", **OPTIONS)
+
+
+def element_type(kind: ir.Type) -> ir.Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def _binary(floating: str, integer: str, swapped: bool = False) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        left, right = self.match(other)[:: -1 if swapped else 1]
+        if isinstance(element_type(left.type), ir.IntType):
+            return self.emit(integer, left, right)
+        # Contraction only: reassociation would fold the two parts of the mean into one.
+        return self.emit(floating, left, right, flags=("contract",))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        integer = isinstance(element_type(self.type), ir.IntType)
+        return self.emit("icmp_signed" if integer else "fcmp_ordered", symbol, *self.match(other))
+
+    return method
+
+
+class Value:
+    """A scalar or a vector in the function that is being compiled."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value, self.type = builder, value, value.type
+
+    def emit(self, instruction: str, *operands: Any, **options: Any) -> "Value":
+        values = (item.value if isinstance(item, Value) else item for item in operands)
+        return Value(self.builder, getattr(self.builder, instruction)(*values, **options))
+
+    def call(self, name: str, result: ir.Type, *arguments: "Value") -> "Value":
+        """Calls an LLVM intrinsic, or a function of the C library."""
+        module = self.builder.module
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return self.emit("call", function, [argument.value for argument in arguments])
+
+    def constant(self, number: Any, kind: ir.Type | None = None) -> "Value":
+        kind = kind or self.type
+        number = int(number) if isinstance(element_type(kind), ir.IntType) else float(number)
+        lanes = [number] * kind.count if isinstance(kind, ir.VectorType) else number
+        return Value(self.builder, ir.Constant(kind, lanes))
+
+    def shaped(self, element: ir.Type) -> ir.Type:
+        """The type with as many lanes as this value, of another element."""
+        is_vector = isinstance(self.type, ir.VectorType)
+        return ir.VectorType(element, self.type.count) if is_vector else element
+
+    def spread(self, other: "Value") -> "Value":
+        """Repeats a scalar in as many lanes as `other` has."""
+        kind = other.shaped(element_type(self.type))
+        if isinstance(self.type, ir.VectorType) or kind == self.type:
+            return self
+        first = self.emit("insert_element", ir.Constant(kind, None), self, INT32(0))
+        return self.emit("shuffle_vector", first, first, ir.Constant(other.shaped(INT32), None))
+
+    def match(self, other: Any) -> tuple["Value", "Value"]:
+        other = other if isinstance(other, Value) else self.constant(other)
+        return self.spread(other), other.spread(self)
+
+    __add__ = __radd__ = _binary("fadd", "add")
+    __mul__ = __rmul__ = _binary("fmul", "mul")
+    __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swapped=True)
+    __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", swapped=True)
+    __and__, __or__ = _binary("", "and_"), _binary("", "or_")
+    __lshift__, __rshift__ = _binary("", "shl"), _binary("", "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Value":
+        return self.emit("fneg", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A Value is not known until the kernel runs.")
+
+
+class _Bundle(types.Type):
+    """A pytree of `Value`s, which Numba passes from one staged function to the next."""
+
+    def __init__(self, tree: Any, members: tuple[ir.Type, ...]) -> None:
+        self.tree, self.members = tree, members
+        super().__init__(f"Bundle{abs(hash((tree, members))):x}")
+
+    @property
+    def key(self) -> Any:
+        return self.tree, self.members
+
+
+@register_model(_Bundle)
+class _BundleModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Bundle) -> None:
+        super().__init__(manager, kind, ir.LiteralStructType(kind.members))
+
+
+_NATIVE = {INT64: types.int64, BOOL: types.boolean}
+
+
+def _unpack(kind: Any, value: Value) -> Any:
+    if kind == types.none:
+        return None
+    if isinstance(kind, _Bundle):
+        leaves = [value.emit("extract_value", value, i) for i in range(len(kind.members))]
+        return jax.tree.unflatten(kind.tree, leaves)
+    if isinstance(kind, types.NamedUniTuple):
+        return kind.instance_class(
+            *(value.emit("extract_value", value, i) for i in range(len(kind)))
+        )
+    return value
+
+
+def _pack(builder: ir.IRBuilder, result: Any) -> tuple[Any, ir.Value | None]:
+    """Integers, flags and records of integers are for Numba to read. All else is opaque to it."""
+    if result is None:
+        return types.none, None
+    if isinstance(result, bool):
+        return types.boolean, BOOL(result)
+    if isinstance(result, Value) and result.type in _NATIVE:
+        return _NATIVE[result.type], result.value
+    leaves, tree = jax.tree.flatten(result)
+    members = tuple(leaf.type for leaf in leaves)
+    kind, packed = _Bundle(tree, members), ir.LiteralStructType(members)(ir.Undefined)
+    if hasattr(result, "_fields") and members == (INT64,) * len(result):
+        kind = types.NamedUniTuple(types.int64, len(result), type(result))
+        packed = ir.ArrayType(INT64, len(result))(ir.Undefined)
+    for index, leaf in enumerate(leaves):
+        packed = builder.insert_value(packed, leaf.value, index)
+    return kind, packed
+
+
+def staged(function: Callable[..., Any]) -> Any:
+    """Makes a Python function of `Value`s callable from Numba, inlined."""
+
+    def expand(builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[Any, ir.Value | None]:
+        arguments = map(_unpack, kinds, (Value(builder, value) for value in values))
+        return _pack(builder, function(*arguments))
+
+    @functools.cache
+    def signature(*kinds: Any) -> Any:
+        """Finds the result's type by a dry run into a module that is thrown away."""
+        manager = numba.core.datamodel.default_manager
+        inputs = [manager[kind].get_value_type() for kind in kinds]
+        scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "scratch")
+        return expand(ir.IRBuilder(scratch.append_basic_block()), kinds, scratch.args)[0](*kinds)
+
+    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
+        return expand(builder, typed.args, values)[1] or context.get_dummy_value()
+
+    @functools.wraps(function)
+    def define(_: Any, *kinds: Any) -> Any:
+        return signature(*map(types.unliteral, kinds)), generate
+
+    own = inspect.signature(function)
+    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    define.__signature__ = own.replace(parameters=[first, *own.parameters.values()])  # type: ignore[attr-defined]
+    return intrinsic(define)

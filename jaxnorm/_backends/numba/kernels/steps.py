@@ -1,0 +1,252 @@
+"""What a kernel does to one vector, or to one statistic. `rows` and `columns` loop over these.
+
+Both directions have the same three phases: gather sums over a statistic's elements, settle the
+statistic, and emit results element by element. A variant leaves out the phases it has no use for.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from llvmlite import ir
+
+from jaxnorm._backends.numba.kernels import lanes, memory
+from jaxnorm._backends.numba.kernels.lanes import xp
+from jaxnorm._backends.numba.kernels.memory import Buffer
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, staged
+from jaxnorm._backends.numba.plan import LANES, Variant
+from jaxnorm._maths import formulas
+from jaxnorm._maths.problem import Arrays, Summary
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The buffers of one call."""
+
+    inputs: Arrays
+    results: Arrays
+    scratch: Buffer | None
+    variant: Variant = dataclasses.field(metadata={"static": True})
+
+    @property
+    def compute(self) -> ir.Type:
+        return memory.STORAGE[self.variant.problem.compute_dtype.name]
+
+    @property
+    def measures(self) -> bool:
+        return self.results.statistics is not None
+
+    @property
+    def emits_early(self) -> bool:
+        """With fixed statistics dx needs no sums, so one sweep does both."""
+        return self.variant.problem.fixed and self.variant.gathers
+
+    def load(self, buffers: Any, at: Value, count: Any) -> Any:
+        def load(buffer: Buffer) -> Value:
+            value = buffer.load(at, count)
+            return value if buffer.dtype == "bool" else lanes.convert(value, self.compute)
+
+        return jax.tree.map(load, buffers, is_leaf=_is_buffer)
+
+
+def _is_buffer(node: Any) -> bool:
+    return isinstance(node, Buffer)
+
+
+def store(buffers: Any, at: Value, count: Any, values: Any) -> None:
+    """Stores those of the values that have a buffer."""
+
+    def store(buffer: Buffer | None, value: Value) -> None:
+        if buffer is not None:
+            buffer.store(at, count, value)
+
+    jax.tree.map(store, buffers, values, is_leaf=lambda node: node is None or _is_buffer(node))
+
+
+class Context(NamedTuple):
+    """What stays the same over a sweep."""
+
+    arrays: Arrays
+    ahead: Value
+    """How far to prefetch."""
+    parameters: Value | None = None
+    """With parameters that vary along the sweep: where they are, relative to x."""
+    partials: Value | None = None
+    """Likewise, where their gradients are accumulated."""
+
+
+def constants(
+    call: Call, statistic: Value, parameter: Value | None, count: Any, attempt: Any
+) -> Arrays:
+    """Loads what a sweep holds in registers. `attempt` is `None` for one that emits."""
+    inputs, results = call.inputs, call.results
+    statistics = call.load(inputs.statistics or results.statistics, statistic, count)
+    if call.measures and attempt is not None and statistics.pivot is not None:
+        statistics = statistics._replace(pivot=lanes.where(attempt > 0, statistics.pivot, 0.0))
+    sums = None
+    if attempt is None and not call.variant.problem.fixed:
+        sums = call.load(inputs.sums or results.sums, statistic, count)
+    line = formulas.full_line(statistics, sums, call.load(inputs.line, statistic, count))
+    scale = bias = None
+    if parameter is not None:
+        scale, bias = call.load((inputs.scale, inputs.bias), parameter, count)
+    return Arrays(scale=scale, bias=bias, statistics=statistics, line=line)
+
+
+def _elements(call: Call, at: Value, count: Any, context: Context) -> Arrays:
+    inputs = call.inputs
+    streams = {name: getattr(inputs, name) for name in ("residual", "mask", "dy", "dtotal")}
+    streams["x"] = call.results.total or inputs.x
+    arrays = context.arrays._replace(**call.load(streams, at, count))
+    if context.parameters is None:
+        return arrays
+    scale, bias = call.load((inputs.scale, inputs.bias), at + context.parameters, count)
+    return arrays._replace(scale=scale, bias=bias)
+
+
+class Powers(NamedTuple):
+    """Sums of d^0, d^1 and d^2, where d = x - pivot, in float64: no float32 overflows there."""
+
+    count: Any  # type: ignore[assignment]
+    first: Any
+    second: Any
+
+
+def _summed(call: Call, value: Any) -> Any:
+    """The record of a variant's sums, with `value` in each field that it has."""
+    if call.measures:
+        masked, centered = call.inputs.mask is not None, call.variant.problem.centered
+        return Powers(value if masked else None, value if centered else None, value)
+    buffers = Arrays(sums=call.results.sums)
+    if call.variant.layout != "wide rows":
+        buffers = buffers._replace(dscale=call.results.dscale, dbias=call.results.dbias)
+    return jax.tree.map(lambda _: value, buffers, is_leaf=_is_buffer)
+
+
+def zeros(call: Call, any_value: Value, element: ir.Type | None = None) -> Any:
+    element = element or (DOUBLE if call.measures else call.compute)
+    return _summed(call, any_value.constant(0, ir.VectorType(element, LANES)))
+
+
+@staged
+def no_sums(call: Call, any_value: Value) -> Any:
+    return zeros(call, any_value)
+
+
+def _powers(call: Call, at: Value, count: Any, context: Context) -> Powers:
+    if call.inputs.skip is not None:
+        x, skip = call.load((call.inputs.x, call.inputs.skip), at, count)
+        call.results.total.store(at, count, x + skip)
+    arrays = _elements(call, at, count, context)
+    pivot = arrays.statistics.pivot
+    deviation = formulas.keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
+    deviation = lanes.convert(deviation, DOUBLE)
+    return Powers(
+        formulas.keep(xp, arrays.mask, deviation.constant(1)), deviation, deviation * deviation
+    )
+
+
+def _summands(call: Call, at: Value, count: Any, context: Context) -> Arrays:
+    arrays = _elements(call, at, count, context)
+    pulled = formulas.pull_back(xp, call.variant.problem, arrays)
+    terms = formulas.summands(call.variant.problem, pulled)
+    if context.partials is not None:
+        buffers, where = (call.results.dscale, call.results.dbias), at + context.partials
+        so_far = call.load(buffers, where, count)
+        store(buffers, where, count, tuple(map(formulas.plus, so_far, (terms.dscale, terms.dbias))))
+    if call.emits_early:
+        _store_gradients(call, at, count, arrays, pulled)
+    return terms
+
+
+def _store_gradients(call: Call, at: Value, count: Any, arrays: Arrays, pulled: Any) -> None:
+    dx = formulas.input_gradient(xp, arrays, pulled, arrays.line)
+    store((call.results.dx, call.results.dresidual), at, count, (dx, pulled.dz))
+
+
+def _prefetch(call: Call, at: Value) -> None:
+    inputs = call.inputs
+    for buffer in (inputs.x, inputs.skip, inputs.residual, inputs.dy, inputs.dtotal):
+        if buffer is not None:
+            buffer.prefetch(at)
+
+
+@staged
+def gather(call: Call, at: Value, count: Value | None, context: Context, sums: Any) -> Any:
+    """Adds one vector's terms to the sums."""
+    if not call.variant.gathers:
+        return sums
+    if call.variant.layout == "columns":
+        _prefetch(call, at + context.ahead)
+    terms = (_powers if call.measures else _summands)(call, at, count, context)
+    inside = None if count is None else memory.first_lanes(count)
+
+    def add(total: Value | None, term: Value) -> Value | None:
+        return None if total is None else total + formulas.keep(xp, inside, term)
+
+    return jax.tree.map(add, sums, terms, is_leaf=lambda total: total is None)
+
+
+@staged
+def emit(call: Call, at: Value, count: Value | None, context: Context, _: None) -> None:
+    """Writes one vector of y, or of dx."""
+    problem, results = call.variant.problem, call.results
+    if call.emits_early or not (results.y or results.dx or results.dresidual):
+        return
+    _prefetch(call, at + context.ahead)
+    arrays = _elements(call, at, count, context)
+    if results.y is not None:
+        results.y.store(at, count, formulas.output(xp, problem, arrays))
+    else:
+        _store_gradients(call, at, count, arrays, formulas.pull_back(xp, problem, arrays))
+
+
+def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt: Value) -> Any:
+    """Stores what a statistic's totals imply, and tells whether they must be gathered again.
+
+    The first attempt sums about 0. Where the mean turns out so far from 0 that the variance would
+    lose its digits, the second sums about that mean.
+    """
+    problem, results = call.variant.problem, call.results
+    if not call.measures:
+        store(results.sums, at, count, totals.sums)
+        return False
+    members = size.emit("sitofp", size, DOUBLE).spread(totals.second)
+    members = members if totals.count is None else totals.count
+    shift, var = formulas.central_moments(xp, members, totals.first, totals.second)
+    pivot, again = None, False
+    if shift is not None:
+        again = lanes.any_lane(shift * shift > var * (16 if call.compute == DOUBLE else 1024))
+        before = lanes.convert(constants(call, at, None, count, attempt).statistics.pivot, DOUBLE)
+        pivot = lanes.convert(lanes.convert(before + shift, call.compute), DOUBLE)
+        shift = (before - pivot) + shift
+    epsilon = lanes.convert(call.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
+    summary = Summary(pivot, shift, None, var, members)
+    store(results.statistics, at, count, formulas.standardizer(xp, problem, summary, epsilon))
+    if results.summary is not None:
+        unit = formulas.choose_unit(xp, problem, xp.sqrt(var), epsilon)
+        store(results.summary, at, count, summary._replace(unit=unit, var=var / unit / unit))
+    return again
+
+
+@loop
+def sweep(
+    step: Any,
+    call: Any,
+    at: int,
+    stride: int,
+    whole: int,
+    partial: int,
+    count: int,
+    context: Any,
+    state: Any,
+) -> Any:
+    """Steps over `whole` full vectors, then `partial` vectors of `count` elements."""
+    for _ in range(whole):
+        state = step(call, at, None, context, state)
+        at += stride
+    for _ in range(partial):
+        state = step(call, at, count, context, state)
+        at += stride
+    return state

@@ -1,0 +1,35 @@
+"""This machine's processor, and loading object code onto it. It needs llvmlite, but not Numba."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_engines: list[Any] = []
+"""Keeps loaded code alive: XLA may call it until the process ends."""
+
+
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """The target triple, the model and its features."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return (
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten(),
+    )
+
+
+def target() -> Any:
+    triple, model, features = processor()
+    return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=3, jit=True)
+
+
+def load(code: bytes, name: str) -> int:
+    """Loads an object file, and returns the address of a function in it."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address(name)

@@ -1,0 +1,58 @@
+"""What the kernels can serve, and where they are the faster choice. Each answer is a reason."""
+
+import functools
+import os
+import warnings
+
+import jax
+
+from jaxnorm._backends.numba import call
+from jaxnorm._maths.problem import Arrays, Pass
+
+SMALLEST = 2**12
+"""The number of elements from which the kernels are the default."""
+
+_DTYPES = {"float32", "bfloat16", "float16", "float64", "bool"}
+
+
+def obstacle(request: Pass, arrays: Arrays) -> str | None:
+    """Why no kernel can serve this pass."""
+    if os.name != "posix":
+        return "the kernels need Linux or macOS"
+    dtypes = [array.dtype for array in jax.tree.leaves(arrays)]
+    dtypes += [] if request.problem.output_dtype is None else [request.problem.output_dtype]
+    if others := sorted({dtype.name for dtype in dtypes} - _DTYPES):
+        return f"there is no kernel for {others[0]}"
+    if call.make_plan(request, arrays) is None:
+        return "reduced and kept axes alternate too often for a kernel"
+    return None
+
+
+def drawback(request: Pass, arrays: Arrays) -> str | None:
+    """Why XLA is the better choice for a pass that a kernel could serve."""
+    if arrays.x.size < SMALLEST:
+        return "x is small, and XLA fuses it with its neighbours"
+    return None
+
+
+def load(request: Pass, arrays: Arrays) -> str | None:
+    """Gets the kernel ready, or says why that failed."""
+    plan = call.make_plan(request, arrays)
+    assert plan is not None
+    try:
+        call.register(call.make_variant(request, plan, arrays))
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = f"the kernel could not be loaded: {error}"
+        if request.problem.implementation is None:
+            _warn_once(type(error))
+        return reason
+    return None
+
+
+@functools.cache
+def _warn_once(kind: type[Exception]) -> None:
+    warnings.warn(
+        f"jaxnorm could not load a CPU kernel ({kind.__name__}), and uses the slower XLA "
+        "implementation. jaxnorm.which_implementation gives the cause.",
+        stacklevel=1,
+    )

@@ -1,0 +1,1 @@
+"""The choice of a back end, made when a program is lowered."""

@@ -1,0 +1,97 @@
+"""Which back end a pass gets, and why."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxnorm._backends import numba
+from jaxnorm._maths.problem import Arrays, Implementation, Pass
+
+
+class Target(NamedTuple):
+    """What lowering knows about a program."""
+
+    platform: str
+    partitioned: bool
+    exported: bool
+
+
+class Choice(NamedTuple):
+    """The implementation that one pass of one layer gets."""
+
+    layer: str
+    direction: str
+    """Either "forward" or "backward"."""
+    shape: tuple[int, ...]
+    dtype: str
+    implementation: Implementation
+    reason: str
+
+    def __str__(self) -> str:
+        array = f"{self.dtype}{list(self.shape)}"
+        return f"{self.layer} {self.direction} on {array}: {self.implementation} ({self.reason})"
+
+
+_record: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar(
+    "_record", default=None
+)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Choice]]:
+    """Collects the choices made inside the block."""
+    choices: list[Choice] = []
+    token = _record.set(choices)
+    try:
+        yield choices
+    finally:
+        _record.reset(token)
+
+
+def note(choice: Choice) -> None:
+    choices = _record.get()
+    if choices is not None and choice not in choices:
+        choices.append(choice)
+
+
+def choose(request: Pass, avals: Arrays, target: Target) -> Implementation:
+    """The named implementation, or an error; with none named, the fastest that can serve."""
+    implementation, reason = _decide(request, avals, target)
+    x = avals.x
+    note(
+        Choice(
+            request.problem.layer, request.direction, x.shape, x.dtype.name, implementation, reason
+        )
+    )
+    return implementation
+
+
+def _decide(request: Pass, avals: Arrays, target: Target) -> tuple[Implementation, str]:
+    named = request.problem.implementation
+    if avals.x.size == 0:
+        return "xla", "x is empty"
+    if named == "xla":
+        return "xla", "asked for"
+    reason = _obstacle(target) or numba.obstacle(request, avals)
+    if named is None:
+        reason = reason or numba.drawback(request, avals)
+    reason = reason or numba.load(request, avals)
+    if reason is None:
+        return "numba", "asked for" if named else "the fastest for this array on a CPU"
+    if named is None:
+        return "xla", reason
+    raise ValueError(
+        f"{request.problem.layer}: implementation='numba' cannot serve x of shape {avals.x.shape}: "
+        f"{reason}. Pass implementation=None to use XLA where the kernels do not apply."
+    )
+
+
+def _obstacle(target: Target) -> str | None:
+    if target.platform != "cpu":
+        return "the kernels run on a CPU only"
+    if target.exported:
+        return "an exported program must run without jaxnorm"
+    if target.partitioned:
+        return "the program is partitioned, and a kernel outside shard_map would gather x"
+    return None

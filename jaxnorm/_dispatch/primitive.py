@@ -1,0 +1,128 @@
+"""One pass as a JAX primitive, so that its back end can be chosen at lowering.
+
+Tracing cannot tell the platform, nor whether the program will be partitioned or exported. Until
+lowering, the primitive stands for the XLA implementation: that gives its types and derivatives.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxnorm._backends import numba, xla
+from jaxnorm._dispatch import choice, transforms
+from jaxnorm._maths.problem import Arrays, Pass
+
+pass_p = Primitive("jaxnorm")
+pass_p.multiple_results = True
+
+
+def run(request: Pass, arrays: Arrays) -> Arrays:
+    """Computes the wanted arrays on whichever back end lowering picks."""
+    leaves, tree = jax.tree.flatten(arrays)
+    results = pass_p.bind(*leaves, request=request, tree=tree)
+    return jax.tree.unflatten(jax.tree.structure(xla.result_types(request, arrays)), results)
+
+
+def _flat(
+    request: Pass, tree: Any, backend: Callable[..., Arrays] = xla.reference
+) -> transforms.Flat:
+    return lambda *leaves: jax.tree.leaves(backend(request, jax.tree.unflatten(tree, leaves)))
+
+
+def _evaluate(*leaves: Any, **params: Any) -> Any:
+    # Callers are jitted, so this is reached under `disable_jit` and `debug_nans` only.
+    with jax.disable_jit(False):
+        return _bound(*leaves, **params)
+
+
+_bound = jax.jit(
+    lambda *leaves, **params: pass_p.bind(*leaves, **params), static_argnames=("request", "tree")
+)
+
+
+def _abstract_eval(*avals: Any, **params: Any) -> Any:
+    return jax.make_jaxpr(_flat(**params))(*map(transforms.struct, avals)).out_avals
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    return transforms.jvp(_flat(**params), primals, tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> Any:
+    return transforms.transpose(_flat(**params), args, cotangents)
+
+
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, request: Pass, tree: Any) -> Any:
+    """A mapped x is the same problem with one more leading axis, so it stays one kernel call."""
+    mapped = jax.tree.unflatten(tree, [dim is not None for dim in dims])
+    if all(dim is None for dim in dims):
+        results = pass_p.bind(*args, request=request, tree=tree)
+        return results, [None] * len(results)
+    if not mapped.x or mapped.epsilon:
+        return transforms.batch_inline(_flat(request, tree), axis, args, dims)
+
+    given = jax.tree.unflatten(tree, args)
+    leading = [
+        batching.bdim_at_front(arg, dim, axis.size, axis.explicit_mesh_axis)
+        for arg, dim in zip(args, dims, strict=True)
+    ]
+    arrays = jax.tree.unflatten(tree, leading)._replace(epsilon=given.epsilon)
+    for name in ("scale", "bias"):
+        # A shared parameter needs one copy per example only to have one gradient per example.
+        if getattr(mapped, name) is False and f"d{name}" not in request.wanted:
+            arrays = arrays._replace(**{name: getattr(given, name)[None]})
+    results = pass_p.bind(*jax.tree.leaves(arrays), request=request, tree=tree)
+    return results, [0] * len(results)
+
+
+def _is_partitioned(context: Any) -> bool:
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices != 1
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return any(size > 1 and name not in context.manual_axes for name, size in sizes.items())
+    return True
+
+
+def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) -> Any:
+    module = context.module_context
+    target = choice.Target(
+        platform, _is_partitioned(module.axis_context), module.lowering_parameters.for_export
+    )
+    chosen = choice.choose(
+        request, jax.tree.unflatten(tree, map(transforms.struct, context.avals_in)), target
+    )
+    backend: Callable[..., Arrays] = xla.reference
+    if chosen == "numba":
+        backend = numba.run
+    elif platform != "cpu":
+        backend = functools.partial(xla.run, sample=True)
+    return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
+
+
+def register_partitioning(primitive: Primitive, expand: Callable[..., transforms.Flat]) -> None:
+    """Supports the opt-in partitioner of JAX 0.12, which has to see the plain operations."""
+    if not hasattr(mlir, "decompose_partition_rules"):
+        return
+
+    def partition(in_avals: Any, out_avals: Any, *args: Any, **params: Any) -> Any:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return primitive.bind(*args, **params)
+        rule = mlir.partition_fun(expand(**params), multiple_results=True)  # type: ignore[attr-defined]
+        return rule(in_avals, out_avals, *args)
+
+    mlir.decompose_partition_rules[primitive] = partition
+
+
+pass_p.def_impl(_evaluate)
+pass_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[pass_p] = _jvp
+ad.primitive_transposes[pass_p] = _transpose
+batching.fancy_primitive_batchers[pass_p] = _batch
+mlir.register_lowering(pass_p, functools.partial(_lower, "accelerator"))
+mlir.register_lowering(pass_p, functools.partial(_lower, "cpu"), platform="cpu")
+register_partitioning(pass_p, _flat)

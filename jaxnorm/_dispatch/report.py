@@ -1,0 +1,38 @@
+"""Asking which implementation a call gets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnorm._dispatch import choice, transforms
+from jaxnorm._dispatch.choice import Choice
+
+
+def which_implementation(
+    function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> list[Choice]:
+    """The implementation of each distinct pass in `function(*args, **kwargs)`, and the reason.
+
+    The function may be one of jaxnorm's, a model's `apply` or a whole training step. It is lowered
+    as `jax.jit` would lower it, and not run. Arrays and `jax.ShapeDtypeStruct`s among the arguments
+    are traced, and all else is static. Forward-mode and higher derivatives always run on XLA, and
+    are not listed.
+
+    Example:
+        >>> import jaxnorm
+        >>> print(*which_implementation(jaxnorm.layer_norm, np.ones((2, 8), "float32")))
+        layer_norm forward on float32[2, 8]: xla (x is small, and XLA fuses it with its neighbours)
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
+
+    def flat(*leaves: Any) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, leaves)
+        return function(*args, **kwargs)
+
+    with choice.recording() as choices:
+        jax.jit(transforms.vary(flat, leaves, traced)).lower(*(leaves[index] for index in traced))
+    return choices

@@ -1,0 +1,1 @@
+"""The public functions: checks and axes, over the one differentiable core."""

@@ -1,0 +1,175 @@
+"""Turns the arguments of any public function into the one `Problem`, and its results back."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnorm._autodiff.solve import solve
+from jaxnorm._functions import activation as activations
+from jaxnorm._functions import checks
+from jaxnorm._maths.activations import Activation
+from jaxnorm._maths.problem import Arrays, Devices, Implementation, Problem, Spread, Summary
+
+
+class Moments(NamedTuple):
+    """Statistics with the reduced axes dropped, in float32 or wider."""
+
+    mean: jax.Array
+    var: jax.Array
+    """The biased variance: squared deviations over `count`."""
+    count: jax.Array  # type: ignore[assignment]
+    """How many elements each statistic covers. With none, the mean and variance are 0."""
+
+
+class Geometry(NamedTuple):
+    """What distinguishes one normalization from another."""
+
+    layer: str
+    spread: Spread
+    reduced: tuple[int, ...]
+    """Ignored where the statistics are given, as their shape tells."""
+    features: tuple[int, ...]
+    groups: int | None = None
+    """Splits the one feature axis in two, and reduces the second part too."""
+    outputs: tuple[str, ...] = ("y",)
+
+
+class Results(NamedTuple):
+    y: Any
+    total: Any
+    moments: Any
+
+
+class _Options(NamedTuple):
+    devices: Devices | None
+    activation: Activation | None
+    unfused: bool
+    zero_centered_scale: bool
+    dtype: np.dtype | None
+    implementation: Implementation | None
+
+
+def call(
+    geometry: Geometry,
+    *,
+    epsilon: Any,
+    axis_name: Any = None,
+    axis_index_groups: Any = None,
+    activation: activations.ActivationLike = None,
+    zero_centered_scale: bool = False,
+    dtype: Any = None,
+    implementation: Implementation | None = None,
+    **arrays: Any,
+) -> Results:
+    """Checks what has to be concrete, and leaves the rest to one cached trace."""
+    fused, unfused = activations.parse(activation)
+    options = _Options(
+        checks.devices(axis_name, axis_index_groups),
+        fused,
+        unfused is not None,
+        bool(zero_centered_scale),
+        checks.output_dtype(dtype),
+        checks.implementation(implementation),
+    )
+    arrays = {
+        name: checks.array(name, value) for name, value in arrays.items() if value is not None
+    }
+    results = _normalization(geometry, options, arrays, checks.epsilon(epsilon))
+    if unfused is None:
+        return results
+    # Outside the jit, since the function may be new on every call, or hold variables of its own.
+    return results._replace(y=unfused(results.y).astype(_dtypes(options.dtype, arrays)[1]))
+
+
+def promote(*values: Any) -> np.dtype:
+    """The common floating dtype, whatever JAX's promotion mode. Integers count as float32."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*(value for value in values if value is not None))
+        return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.promote_types(dtype, "float32")
+
+
+def _dtypes(asked: np.dtype | None, arrays: dict[str, Any]) -> tuple[np.dtype, np.dtype]:
+    """The dtypes to compute in and to return."""
+    data = promote(arrays["x"], arrays.get("skip"))
+    imaginary = [value.dtype for value in arrays.values() if jnp.iscomplexobj(value)]
+    output = promote(data, *imaginary) if asked is None else asked
+    if imaginary and not jnp.issubdtype(output, jnp.complexfloating):
+        raise checks.InputTypeError(
+            f"dtype={output} would drop the imaginary part of a {imaginary[0]} input. Pass None."
+        )
+    wide = [dtype for dtype in (data, output) if dtype.itemsize > 4]
+    return promote(jnp.float32, *wide, *imaginary), output
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _normalization(
+    geometry: Geometry, options: _Options, given: dict[str, jax.Array], epsilon: jax.Array
+) -> Results:
+    compute, output = _dtypes(options.dtype, given)
+    shape = given["x"].shape
+    operands = _operands(geometry, given, compute, options.zero_centered_scale)
+    reduced = geometry.reduced
+    if operands.summary is not None:
+        reduced = tuple(axis for axis, size in enumerate(operands.summary.var.shape) if size == 1)
+    if geometry.groups is not None:
+        (channel,) = geometry.features
+        operands = jax.tree.map(lambda array: _split(array, channel, geometry.groups), operands)
+        reduced = tuple(axis + (axis >= channel) for axis in sorted({*reduced, channel}))
+
+    problem = Problem(
+        layer=geometry.layer,
+        axes=tuple(axis - operands.x.ndim for axis in reduced),
+        spread=geometry.spread,
+        compute_dtype=compute,
+        output_dtype=(compute if options.unfused else output) if "y" in geometry.outputs else None,
+        summarize="moments" in geometry.outputs,
+        fixed=operands.summary is not None,
+        devices=options.devices,
+        activation=options.activation,
+        implementation=options.implementation,
+    )
+    with jax.named_scope(geometry.layer):
+        epsilon = jnp.asarray(epsilon).astype(jnp.finfo(compute).dtype)
+        results = solve(problem, operands._replace(epsilon=epsilon))
+        y = None if results.y is None else results.y.reshape(shape)
+        moments = to_moments(results.summary, reduced) if problem.summarize else None
+    return Results(y, results.total, moments)
+
+
+def _operands(
+    geometry: Geometry, given: dict[str, jax.Array], compute: np.dtype, zero_centered: bool
+) -> Arrays:
+    """Checks each array's shape, and brings it to the rank of x."""
+    shape = given["x"].shape
+    mask = given.get("mask")
+    arrays = {name: array.astype(promote(array)) for name, array in given.items() if name != "mask"}
+    for name, array in arrays.items():
+        if name in ("residual", "skip"):
+            arrays[name] = jnp.broadcast_to(checks.per_element("residual", array, shape), shape)
+        elif name != "x":
+            arrays[name] = checks.per_feature(name, array, shape, geometry.features)
+    if mask is not None:
+        arrays["mask"] = checks.per_element("mask", mask.astype(bool), shape)
+    if zero_centered and "scale" in arrays:
+        arrays["scale"] = arrays["scale"].astype(compute) + 1
+    if "mean" not in arrays:
+        return Arrays(**arrays)
+    mean = arrays.pop("mean").astype(compute)
+    var = arrays.pop("var").real.astype(jnp.finfo(compute).dtype)
+    mean, var = jnp.broadcast_arrays(mean, var)
+    return Arrays(**arrays, summary=Summary(shift=mean, var=var))
+
+
+def _split(array: jax.Array, axis: int, groups: Any) -> jax.Array:
+    size = array.shape[axis]
+    parts = (1, 1) if size == 1 else (groups, size // groups)
+    return array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
+
+
+def to_moments(summary: Summary, reduced: tuple[int, ...]) -> Moments:
+    pivot, unit, count = jax.lax.stop_gradient((summary.pivot, summary.unit, summary.count))
+    values = (pivot + summary.shift, summary.var * unit * unit, count)
+    return Moments(*(value.squeeze(reduced) for value in values))

@@ -1,0 +1,1 @@
+"""What linen and NNX layers share: everything but the handling of variables."""

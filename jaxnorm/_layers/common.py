@@ -1,0 +1,75 @@
+"""From a layer's attributes to a call. Linen and NNX name their attributes alike."""
+
+import math
+import warnings
+from typing import Any
+
+from jax.nn import initializers
+
+from jaxnorm._functions import geometry
+from jaxnorm._functions.call import Geometry, Results, call, promote
+from jaxnorm._functions.checks import Shape
+
+
+def layer_geometry(layer: Any, shape: Shape) -> Geometry:
+    return geometry.layer("layer_norm", "variance", shape, layer.reduction_axes, layer.feature_axes)
+
+
+def rms_geometry(layer: Any, shape: Shape) -> Geometry:
+    return geometry.layer(
+        "rms_norm", "mean_square", shape, layer.reduction_axes, layer.feature_axes
+    )
+
+
+def instance_geometry(layer: Any, shape: Shape) -> Geometry:
+    return geometry.instance(shape, layer.feature_axes)
+
+
+def feature_shape(layout: Geometry, shape: Shape) -> Shape:
+    return tuple(shape[axis] for axis in layout.features)
+
+
+def scale_initializer(scale_init: Any, zero_centered_scale: bool) -> Any:
+    """Flax's default of ones stands for the identity, which a zero-centred scale spells 0."""
+    return (
+        initializers.zeros
+        if zero_centered_scale and scale_init is initializers.ones
+        else scale_init
+    )
+
+
+def output_dtype(layer: Any, *arrays: Any) -> Any:
+    return promote(*arrays) if layer.dtype is None else layer.dtype
+
+
+def normalize(
+    layer: Any, layout: Geometry, *, pooled: bool = True, initializing: bool = False, **arrays: Any
+) -> Results:
+    """Calls the core with a layer's settings. `arrays` may override them."""
+    axis_name = layer.axis_name if pooled else None
+    if not initializing and axis_name is None and "mean" not in arrays:
+        _warn_of_single_value(layer, layout, arrays["x"].shape)
+    settings = {
+        "epsilon": layer.epsilon,
+        "activation": layer.activation,
+        "zero_centered_scale": layer.zero_centered_scale,
+        "implementation": layer.implementation,
+        "dtype": output_dtype(layer, *map(arrays.get, ("x", "scale", "bias", "residual"))),
+    }
+    groups = layer.axis_index_groups
+    return call(layout, axis_name=axis_name, axis_index_groups=groups, **(settings | arrays))
+
+
+def _warn_of_single_value(layer: Any, layout: Geometry, shape: Shape) -> None:
+    count = math.prod(shape[axis] for axis in layout.reduced) // (layout.groups or 1)
+    if layout.spread == "variance" and count == 1:
+        advice = (
+            "Pass use_running_average=True to evaluate one example, or train on larger batches."
+            if layout.layer == "batch_norm"
+            else "Check that x has all its axes, and that the layer reduces the ones you mean."
+        )
+        warnings.warn(
+            f"{type(layer).__name__}: each statistic of x of shape {shape} covers a single value, "
+            f"so all of x normalizes to 0. {advice}",
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""The linen modules. Each only handles variables, and leaves the rest to `_layers`."""

@@ -1,0 +1,38 @@
+"""What the linen modules have in common.
+
+Helpers are free functions, since every method of a module is a row in `tabulate`.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import flax.linen as nn
+
+from jaxnorm._functions import checks
+from jaxnorm._functions.activation import ActivationLike
+from jaxnorm._functions.checks import Shape
+from jaxnorm._layers import common
+from jaxnorm._maths.problem import Implementation
+
+
+class Extras(nn.Module, kw_only=True):
+    """The attributes that every normalization of activations adds to Flax's."""
+
+    activation: ActivationLike = None
+    zero_centered_scale: bool = False
+    implementation: Implementation | None = None
+
+
+def blame(module: nn.Module) -> AbstractContextManager[None]:
+    path = "/".join(module.path)
+    return checks.blame(type(module).__name__ + (f" at {path}" if path else ""))
+
+
+def scale_and_bias(module: Any, shape: Shape) -> dict[str, Any]:
+    scale = bias = None
+    if module.use_scale:
+        init = common.scale_initializer(module.scale_init, module.zero_centered_scale)
+        scale = module.param("scale", init, shape, module.param_dtype)
+    if getattr(module, "use_bias", False):
+        bias = module.param("bias", module.bias_init, shape, module.param_dtype)
+    return {"scale": scale, "bias": bias}

@@ -1,0 +1,218 @@
+"""The linen layers that keep running statistics in `batch_stats`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import errors
+from jax.nn import initializers
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorm._functions import checks
+from jaxnorm._functions.checks import AxisName, Groups, Shape
+from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm._linen import base
+
+
+class _BatchExtras(base.Extras, kw_only=True):
+    unbiased_variance: bool = False
+    frozen: bool = False
+    fixed_parameters: bool = False
+    track_running_stats: bool = True
+    sow_moments: bool = False
+
+
+class _KeywordBatchNorm(_BatchExtras, kw_only=True):
+    """`BatchNorm`'s attributes, for layers whose own come first."""
+
+    use_running_average: bool | None = None
+    axis: int = -1
+    momentum: float = 0.99
+    epsilon: float = 1e-5
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    use_bias: bool = True
+    use_scale: bool = True
+    bias_init: initializers.Initializer = initializers.zeros
+    scale_init: initializers.Initializer = initializers.ones
+    axis_name: AxisName = None
+    axis_index_groups: Groups = None
+
+
+def _running_variables(module: Any, shape: Shape) -> Any:
+    if not module.track_running_stats:
+        return None
+    dtype = jnp.float32 if getattr(module, "force_float32_reductions", True) else module.param_dtype
+    mean = module.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
+    return mean, module.variable("batch_stats", "var", jnp.ones, shape, dtype)
+
+
+def _run(
+    module: Any, variables: Any, step: Callable[..., batch.Step], asked: bool | None, **rest: Any
+) -> jax.Array:
+    """Takes a step in the right mode, and stores what it leaves."""
+    batch.check_settings(module, asked or module.use_running_average)
+    use_running = module.frozen
+    if module.track_running_stats and not module.frozen:
+        use_running = nn.merge_param("use_running_average", module.use_running_average, asked)
+    running = variables and batch.Running(*(variable.value for variable in variables))
+    y, moments, updated = step(
+        running, use_running=use_running, initializing=module.is_initializing(), **rest
+    )
+    if module.sow_moments and moments is not None:
+        module.sow("intermediates", "moments", moments)
+    if updated is not None:
+        try:
+            variables[0].value, variables[1].value = updated
+        except errors.ModifyScopeVariableError as error:
+            error.add_note(
+                "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
+                "use_running_average=True; to use batch statistics and store nothing, "
+                "update_stats=False."
+            )
+            raise
+    return y
+
+
+class BatchNorm(nn.BatchNorm, _BatchExtras):
+    """`flax.linen.BatchNorm`, with the same attributes and variables.
+
+    A channel whose batch statistics are non-finite or empty keeps its running values.
+
+    Attributes:
+        activation: Applied after the norm and the residual, as in `batch_norm`.
+        zero_centered_scale: Store the scale as an offset from 1. It then starts at zeros.
+        implementation: As in `batch_norm`.
+        unbiased_variance: Average the unbiased variance into the running one, as PyTorch does.
+        frozen: Always use the running statistics and never update them, whatever the mode.
+        fixed_parameters: Let no gradient reach the scale or the bias.
+        track_running_stats: If false, keep no running variables and always use the batch.
+        sow_moments: Sow the batch's `Moments` as "moments" in "intermediates".
+
+    Example:
+        >>> x = jnp.array([[1.0], [3.0]])
+        >>> layer = BatchNorm(use_running_average=False, momentum=0.5)
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> y, updates = layer.apply(variables, x, mutable=["batch_stats"])
+        >>> print(updates["batch_stats"]["mean"])
+        [1.]
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """With `update_stats=False`, training uses the batch's statistics and stores nothing."""
+        with base.blame(self):
+            shape = (x := checks.array("x", x)).shape
+            layout = batch.batch_geometry(self, shape)
+            features = common.feature_shape(layout, shape)
+            variables = _running_variables(self, features)
+            arrays = {"x": x, "mask": mask, "residual": residual} | base.scale_and_bias(
+                self, features
+            )
+            step = functools.partial(batch.step, self, layout, **arrays)
+            return _run(self, variables, step, use_running_average, update=update_stats)
+
+
+class ConditionalBatchNorm(_KeywordBatchNorm):
+    """Batch norm with one set of statistics, and a scale and a bias for each class.
+
+    It takes `BatchNorm`'s attributes as keywords.
+
+    Example:
+        >>> x, labels = jnp.ones((4, 8)), jnp.array([0, 2, 1, 2])
+        >>> variables = ConditionalBatchNorm(3).init(jax.random.key(0), x, labels, False)
+        >>> variables["params"]["scale"].shape
+        (3, 8)
+    """
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        labels: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """`labels` holds an integer for each example, or a row of floating class weights.
+
+        A label out of range raises, or where it is traced, makes that example's output NaN.
+        """
+        with base.blame(self):
+            shape = (x := checks.array("x", x)).shape
+            layout = batch.batch_geometry(self, shape)
+            features, classes = (
+                common.feature_shape(layout, shape),
+                conditional.class_count(self.num_classes),
+            )
+            variables = _running_variables(self, features)
+            tables = base.scale_and_bias(self, (classes, *features))
+            arrays = conditional.look_up(layout, shape, classes, labels, **tables)
+            dtype = common.output_dtype(self, x, residual, *tables.values())
+            step = functools.partial(
+                batch.step, self, layout, x=x, mask=mask, residual=residual, dtype=dtype, **arrays
+            )
+            return _run(self, variables, step, use_running_average, update=update_stats)
+
+
+class ConvBatchNorm(_KeywordBatchNorm):
+    """`activation(batch_norm(convolve(pad(x))) + residual)`, in 1 to 3 dimensions.
+
+    In evaluation the norm is folded into the kernel. It takes `BatchNorm`'s attributes as keywords,
+    with `axis=1` for channels first. The convolution's are those of `flax.linen.Conv`, and:
+
+    Attributes:
+        padding_mode: "constant" for zeros, "reflect" or "edge".
+
+    Example:
+        >>> layer = ConvBatchNorm(8, (3, 3), strides=2, padding_mode="reflect", activation="relu")
+        >>> y, _ = layer.init_with_output(jax.random.key(0), jnp.ones((1, 6, 6, 3)), False)
+        >>> y.shape
+        (1, 3, 3, 8)
+    """
+
+    features: int
+    kernel_size: convolution.PerAxis
+    strides: convolution.PerAxis = 1
+    padding: convolution.Padding = "SAME"
+    padding_mode: convolution.PaddingMode = "constant"
+    kernel_dilation: convolution.PerAxis = 1
+    feature_group_count: int = 1
+    precision: jax.lax.PrecisionLike = None
+    kernel_init: initializers.Initializer = initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """`mask` and `residual` broadcast to the output."""
+        with base.blame(self):
+            shape = (x := checks.array("x", x)).shape
+            channels = shape[convolution.channel_axis(self, shape)]
+            kernel_shape = convolution.kernel_shape(self, channels, self.features)
+            kernel = self.param("kernel", self.kernel_init, kernel_shape, self.param_dtype)
+            variables = _running_variables(self, (self.features,))
+            arrays = {"x": x, "kernel": kernel} | base.scale_and_bias(self, (self.features,))
+            step = functools.partial(convolution.step, self, mask=mask, residual=residual, **arrays)
+            return _run(self, variables, step, use_running_average, update=update_stats)

@@ -1,0 +1,90 @@
+"""The linen layers that keep no running statistics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax.typing import ArrayLike
+
+from jaxnorm._functions import checks, geometry
+from jaxnorm._functions.call import Geometry
+from jaxnorm._functions.checks import Shape
+from jaxnorm._layers import common
+from jaxnorm._linen import base
+
+
+def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **arrays: Any) -> Any:
+    with base.blame(module):
+        x = checks.array("x", x)
+        layout = lay_out(module, x.shape)
+        arrays |= base.scale_and_bias(module, common.feature_shape(layout, x.shape))
+        return common.normalize(
+            module, layout, initializing=module.is_initializing(), x=x, **arrays
+        ).y
+
+
+class LayerNorm(nn.LayerNorm, base.Extras):
+    """`flax.linen.LayerNorm`, with the same attributes and variables.
+
+    Attributes:
+        activation: Applied after the norm and the residual, as in `batch_norm`.
+        zero_centered_scale: Store the scale as an offset from 1. It then starts at zeros.
+        implementation: As in `batch_norm`.
+
+    Example:
+        >>> x = jax.numpy.array([40000.0, 40001.0, 40002.0, 40003.0])
+        >>> y, variables = LayerNorm().init_with_output(jax.random.key(0), x)
+        >>> print(y.round(3))
+        [-1.342 -0.447  0.447  1.342]
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.layer_geometry, x, mask=mask, residual=residual)
+
+
+class RMSNorm(nn.RMSNorm, base.Extras):
+    """`flax.linen.RMSNorm`, with the further attributes of `LayerNorm`."""
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.rms_geometry, x, mask=mask, residual=residual)
+
+
+class InstanceNorm(nn.InstanceNorm, base.Extras):
+    """`flax.linen.InstanceNorm`, with the further attributes of `LayerNorm`."""
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.instance_geometry, x, mask=mask, residual=residual)
+
+
+class _ChannelAxis(base.Extras, kw_only=True):
+    feature_axis: int = -1
+
+
+def _group_geometry(module: Any, shape: Shape) -> Geometry:
+    return geometry.group(
+        shape, module.num_groups, module.feature_axis, module.reduction_axes, module.group_size
+    )
+
+
+class GroupNorm(nn.GroupNorm, _ChannelAxis):
+    """`flax.linen.GroupNorm`, with the further attributes of `LayerNorm`.
+
+    Attributes:
+        feature_axis: The channel axis.
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, _group_geometry, x, mask=mask, residual=residual)

@@ -1,0 +1,1 @@
+"""The maths that every back end shares."""

@@ -1,0 +1,199 @@
+"""The NNX layers that keep running statistics."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.nn import initializers
+from jax.typing import ArrayLike
+
+from jaxnorm._functions import checks
+from jaxnorm._functions.call import Geometry
+from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm.nnx import _base
+
+_VARIABLES = ("mean", "var", "scale", "bias")
+
+
+def _read(module: Any, x: Any) -> tuple[Geometry, dict[str, Any]]:
+    arrays = _base.read(module, checks.array("x", x), *_VARIABLES)
+    shape = arrays["x"].shape
+    layout = batch.batch_geometry(module, shape)
+    return layout, arrays | {
+        name: _base.unflatten(arrays[name], layout, shape) for name in _VARIABLES
+    }
+
+
+def _run(
+    module: Any,
+    step: Callable[..., batch.Step],
+    asked: bool | None,
+    *,
+    mean: Any,
+    var: Any,
+    **rest: Any,
+) -> jax.Array:
+    """Takes a step in the right mode, and stores what it leaves."""
+    batch.check_settings(module, asked)
+    use_running = module.frozen or (module.use_running_average if asked is None else asked)
+    running = batch.Running(mean, var) if module.track_running_stats else None
+    if running is not None and use_running is None:
+        raise checks.InputError(
+            "No `use_running_average` argument was provided. Pass it to the constructor or the "
+            "call, or set it with train(), eval() or nnx.view."
+        )
+    if running is not None and not use_running:
+        # The stored values, which a `promote_dtype` hook may have rounded.
+        running = batch.Running(*(v[...].reshape(mean.shape) for v in (module.mean, module.var)))
+    y, moments, updated = step(running, use_running=use_running, **rest)
+    if module.sow_moments and moments is not None:
+        module.sow(nnx.Intermediate, "moments", moments)
+    if updated is not None:
+        for variable, value in zip((module.mean, module.var), updated, strict=True):
+            variable[...] = jax.lax.stop_gradient(value).reshape(variable.shape)
+    return y
+
+
+class BatchNorm(_base.Extras, nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, with the same arguments and variables.
+
+    The further arguments are those of `jaxnorm.BatchNorm`. Without running statistics, `eval()`
+    leaves the layer on the batch's. `nnx.capture` collects what `sow_moments` sows.
+
+    Example:
+        >>> layer = BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        >>> y = layer(jnp.array([[1.0], [3.0]]))
+        >>> print(layer.mean[...])
+        [1.]
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        unbiased_variance: bool = False,
+        frozen: bool = False,
+        fixed_parameters: bool = False,
+        track_running_stats: bool = True,
+        sow_moments: bool = False,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(num_features, **arguments)
+        self.unbiased_variance = unbiased_variance
+        self.frozen = frozen
+        self.fixed_parameters = fixed_parameters
+        self.track_running_stats = track_running_stats
+        self.sow_moments = sow_moments
+        if not track_running_stats:
+            del self.mean, self.var
+        with _base.blame(self):
+            batch.check_settings(self, self.use_running_average)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """With `update_stats=False`, training uses the batch's statistics and stores nothing."""
+        with _base.blame(self):
+            layout, arrays = _read(self, x)
+            dtype = common.output_dtype(self, residual, *arrays.values())
+            step = functools.partial(batch.step, self, layout, mask=mask, residual=residual)
+            return _run(self, step, use_running_average, update=update_stats, dtype=dtype, **arrays)
+
+
+class ConditionalBatchNorm(BatchNorm):
+    """`jaxnorm.ConditionalBatchNorm` for NNX. It takes `BatchNorm`'s keywords."""
+
+    def __init__(self, num_features: int, num_classes: int, **arguments: Any) -> None:
+        with _base.blame(self):
+            classes = conditional.class_count(num_classes)
+        zero_centered = arguments.get("zero_centered_scale", False)
+        scale_init = common.scale_initializer(
+            arguments.pop("scale_init", initializers.ones), zero_centered
+        )
+        bias_init = arguments.pop("bias_init", initializers.zeros)
+        super().__init__(
+            num_features,
+            scale_init=lambda key, shape, dtype: scale_init(key, (classes, *shape), dtype),
+            bias_init=lambda key, shape, dtype: bias_init(key, (classes, *shape), dtype),
+            **arguments,
+        )
+        self.num_classes = classes
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: ArrayLike,
+        labels: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """`labels` holds an integer for each example, or a row of floating class weights."""
+        with _base.blame(self):
+            layout, arrays = _read(self, x)
+            dtype = common.output_dtype(self, residual, *arrays.values())
+            shape, tables = arrays["x"].shape, (arrays["scale"], arrays["bias"])
+            arrays |= conditional.look_up(layout, shape, self.num_classes, labels, *tables)
+            step = functools.partial(batch.step, self, layout, mask=mask, residual=residual)
+            return _run(self, step, use_running_average, update=update_stats, dtype=dtype, **arrays)
+
+
+class ConvBatchNorm(BatchNorm):
+    """`jaxnorm.ConvBatchNorm` for NNX. It takes `BatchNorm`'s keywords."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: convolution.PerAxis,
+        strides: convolution.PerAxis = 1,
+        *,
+        padding: convolution.Padding = "SAME",
+        padding_mode: convolution.PaddingMode = "constant",
+        kernel_dilation: convolution.PerAxis = 1,
+        feature_group_count: int = 1,
+        precision: jax.lax.PrecisionLike = None,
+        kernel_init: initializers.Initializer = initializers.lecun_normal(),  # noqa: B008
+        kernel_metadata: dict[str, Any] | None = None,
+        rngs: nnx.Rngs,
+        **arguments: Any,
+    ) -> None:
+        key = rngs.params()
+        super().__init__(out_features, rngs=rngs, **arguments)
+        self.in_features = in_features
+        self.kernel_size = kernel_size
+        self.strides = strides
+        self.padding = padding
+        self.padding_mode = padding_mode
+        self.kernel_dilation = kernel_dilation
+        self.feature_group_count = feature_group_count
+        self.precision = precision
+        with _base.blame(self):
+            shape = convolution.kernel_shape(self, in_features, out_features)
+        self.kernel = nnx.Param(
+            kernel_init(key, shape, self.param_dtype), **(kernel_metadata or {})
+        )
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+    ) -> jax.Array:
+        """`mask` and `residual` broadcast to the output."""
+        with _base.blame(self):
+            arrays = _base.read(self, checks.array("x", x), "kernel", *_VARIABLES)
+            step = functools.partial(convolution.step, self, mask=mask, residual=residual)
+            return _run(self, step, use_running_average, update=update_stats, **arrays)

@@ -1,0 +1,87 @@
+"""The NNX layers that keep no running statistics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxnorm._functions import checks, geometry
+from jaxnorm._functions.call import Geometry
+from jaxnorm._functions.checks import Shape
+from jaxnorm._layers import common
+from jaxnorm.nnx import _base
+
+
+def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **rest: Any) -> Any:
+    with _base.blame(module):
+        names = ("scale",) if isinstance(module, RMSNorm) else ("scale", "bias")
+        arrays = _base.read(module, checks.array("x", x), *names)
+        shape = arrays["x"].shape
+        layout = lay_out(module, shape)
+        arrays |= {name: _base.unflatten(arrays[name], layout, shape) for name in names}
+        return common.normalize(module, layout, **arrays, **rest).y
+
+
+class LayerNorm(_base.Extras, nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, with the same arguments and variables.
+
+    It also takes `activation`, `zero_centered_scale` and `implementation`, as `jaxnorm.LayerNorm`
+    does.
+
+    Example:
+        >>> layer = LayerNorm(4, rngs=nnx.Rngs(0))
+        >>> print(layer(jax.numpy.array([40000.0, 40001.0, 40002.0, 40003.0])).round(3))
+        [-1.342 -0.447  0.447  1.342]
+    """
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.layer_geometry, x, mask=mask, residual=residual)
+
+
+class RMSNorm(_base.Extras, nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with the further arguments of `LayerNorm`."""
+
+    def __call__(
+        self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.rms_geometry, x, mask=mask, residual=residual)
+
+
+class InstanceNorm(_base.Extras, nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`, with the further arguments of `LayerNorm`."""
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, common.instance_geometry, x, mask=mask, residual=residual)
+
+
+def _group_geometry(module: Any, shape: Shape) -> Geometry:
+    return geometry.group(shape, module.num_groups, module.feature_axis, module.reduction_axes)
+
+
+class GroupNorm(_base.Extras, nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, with the further arguments of `LayerNorm`, and `feature_axis`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        feature_axis: int = -1,
+        **arguments: Any,
+    ) -> None:
+        with _base.blame(self):
+            geometry.group_count(num_features, num_groups, group_size)
+        super().__init__(num_features, num_groups, group_size, **arguments)
+        self.feature_axis = feature_axis
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        return _apply(self, _group_geometry, x, mask=mask, residual=residual)

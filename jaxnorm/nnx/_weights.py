@@ -1,0 +1,92 @@
+"""The NNX layers that normalize another layer's parameters, and leave the stored ones alone."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxnorm._functions import checks
+from jaxnorm._layers import weights
+from jaxnorm._maths.problem import Implementation
+from jaxnorm.nnx import _base
+
+
+def _with_values(layer: nnx.Module, values: dict[Any, jax.Array]) -> Any:
+    """A view of the layer with these values at these paths. It shares all other variables."""
+    graph, state = nnx.split(layer)
+    flat = {
+        path: variable.replace(values[path]) if path in values else variable
+        for path, variable in nnx.to_flat_state(state)
+    }
+    return nnx.merge(graph, nnx.from_flat_state(flat))
+
+
+def _stored(table: Any, key: Any) -> Any:
+    if key not in table:
+        raise checks.InputError(f"the wrapped layer has gained a parameter at {key}. Wrap it anew.")
+    return table[key]
+
+
+class WeightNorm(nnx.WeightNorm):
+    """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train."""
+
+    def __init__(
+        self,
+        layer_instance: nnx.Module,
+        *,
+        implementation: Implementation | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        self.implementation = implementation
+        super().__init__(layer_instance, **flax_arguments)
+        if self.scales is not None:
+            self.scales = nnx.data(
+                {
+                    path: nnx.Param(scale[...].astype(self.param_dtype))
+                    for path, scale in self.scales.items()
+                }
+            )
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        values = {}
+        with _base.blame(self):
+            for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
+                if self.variable_filter(path, variable):
+                    scale = _stored(self.scales, path)[...] if self.use_scale else None
+                    values[path] = weights.weight_norm(self, variable[...], scale)
+        return _with_values(self.layer_instance, values)(x, *args, **kwargs)
+
+
+class SpectralNorm(nnx.SpectralNorm):
+    """`flax.nnx.SpectralNorm`, with the same arguments and variables."""
+
+    def __init__(
+        self,
+        layer_instance: nnx.Module,
+        *,
+        implementation: Implementation | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        self.implementation = implementation
+        super().__init__(layer_instance, **flax_arguments)
+
+    def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
+        update = not self.use_running_average if update_stats is None else update_stats
+        values = {}
+        with _base.blame(self):
+            for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
+                if weights.has_spectrum(self, variable[...]):
+                    u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))
+                    values[path], *stored = weights.spectral_norm(self, variable[...], u[...])
+                    if update:
+                        u[...], sigma[...] = jax.lax.stop_gradient(stored)
+        return _with_values(self.layer_instance, values)(x, **kwargs)
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Lets `nnx.view` switch the mode.
+
+        Args:
+          use_running_average: if True, the power iteration's state is not updated.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
