@@ -117,7 +117,7 @@ def _check_values(site: Site, mode: Mode) -> Iterator[Check]:
             numeric=float(expected[entry]),
             reference_error=0.0,
             error=float(abs(actual.value - expected)[entry] / size),
-            tolerance=float(actual.allowance()[entry] / size),
+            tolerance=float(actual.allowance()[entry]),
             cause="The custom rule returns another value than f itself does.",
         )
 
@@ -160,7 +160,7 @@ class _Finding:
         self.check = comparison.check()
         self.argument, self.output = argument, comparison.output
         self.singular, self.vanishes = comparison.singular, comparison.vanishes
-        self.size = comparison.size
+        self.size, self.precision = comparison.size, comparison.rule.site.precision
         self.hidden = comparison.uncertainty / comparison.resolution
         outputs = comparison.rule.outputs
         self.constant = not any(central[outputs].any() for central in comparison.slope.central)
@@ -173,8 +173,9 @@ class _Finding:
             return check
         elif check.order == 1 and all(o.vanishes for o in findings if o.argument == self.argument):
             cause = (
-                f"The derivative with respect to {self.argument} is zero, so any rule that gives "
-                f"zero would pass. Check the outputs before they are summed, or close over it."
+                f"The derivative with respect to {self.argument} is zero, as far as "
+                f"{self.precision} differences can tell, so any rule that gives zero would pass. "
+                f"Check the outputs before they are summed, or close over this argument."
             )
         elif self.constant or any(
             o.size >= self.hidden for o in findings if o.output == self.output

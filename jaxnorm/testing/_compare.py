@@ -15,12 +15,14 @@ from jaxnorm.testing._differences import Slope
 from jaxnorm.testing._layout import Vector, epsilon, magnitude, norm
 from jaxnorm.testing._locate import Entry, likely_cause, rounds_unseen, search
 from jaxnorm.testing._report import Check, Verdict
+from jaxnorm.testing._rounding import unexplained
 from jaxnorm.testing._rules import Rule
 
 NOT_FINITE = (
     "The rule is not finite although f is smooth here. Look for 0 * inf, as when jnp.where hides "
     "a branch that is not finite."
 )
+_STAIRCASE = "Small steps and large steps give different slopes: f seems to round internally."
 
 
 @dataclasses.dataclass
@@ -54,13 +56,14 @@ class Comparison:
         if not self.gap.excess.any():
             return None
         if rounds_unseen(rule, self.slope, self.gap):
-            cause = "The rule matches large steps and not small ones: f seems to round internally."
-            return self._along("inconclusive", cause)
+            return self._along("inconclusive", _STAIRCASE)
 
         # The formula is inexact, but perhaps by less than the user's dtype can tell, as when it
         # holds a rounded constant. A single entry shows that more sharply than a sum over all.
         for entry in search(rule, direction, self.slope, self.gap):
             if entry.exceeds(self.size / norm(direction)):
+                if rounds_unseen(rule, entry.slope, entry.gap):
+                    return self._entry(entry, "inconclusive", _STAIRCASE)
                 return self._entry(entry, "fail", likely_cause(entry, self.gap))
         rounded = rule.evaluate(direction, rule.site.wide, rule.site.dtype)
         if rule.gap(rounded, direction, self.slope).excess.any():
@@ -90,9 +93,7 @@ class Comparison:
 
     def _rounding(self) -> Check | None:
         exact, dtype = self.exact, self.rule.site.dtype
-        excess = self.actual.excess(exact.value, self.involved)
-        if excess.any():
-            excess = np.maximum(excess - exact.allowance()[self.involved], 0.0)
+        excess = unexplained(self.actual, exact, self.involved)
         if not excess.any():
             return None
         worst = self.involved[np.argmax(excess)]
@@ -103,14 +104,12 @@ class Comparison:
             cause = f"The rule is right in float64 but not finite in {dtype}: a likely overflow."
             return self._at(worst, "inconclusive", cause)
 
-        # Where f saturates, a rule such as 1 - tanh(x)^2 is the small difference of terms that no
-        # nudge moves. Those terms show at smaller inputs.
+        # Deep in saturation, a rule such as 1 - tanh(x)^2 gives 0 at every nudge. The terms that
+        # cancel there show at smaller inputs.
         shrunk = exact.point.copy()
         shrunk[: self.rule.site.original_size] /= 16
         terms = exact.function.outputs.largest(exact.function(shrunk, exact.wide))[self.involved]
-        if np.all(excess <= 2 * epsilon(dtype) * terms):
-            if excess.max() <= epsilon(dtype) ** (1 / 3) * size:
-                return None
+        if np.all(np.maximum(excess, size) <= 4 * epsilon(dtype) * terms):
             return self._at(worst, "inconclusive", f"f saturates: {dtype} loses its derivative.")
         cause = (
             f"The rule is right in float64 on the CPU and not in {dtype} on this device. Look for "
@@ -121,7 +120,7 @@ class Comparison:
     def _resolution(self) -> Check:
         site = self.rule.site
         if self.vanishes:
-            return dataclasses.replace(self._along("pass"), error=0.0, tolerance=0.0)
+            return dataclasses.replace(self._along("pass"), error=0.0)
         if self.uncertainty > self.resolution * self.size:
             reason = "f is too rough or too flat here"
             if site.precision != np.float64:
@@ -141,17 +140,16 @@ class Comparison:
         terms = rule.weigh(self.slope.value)
         size = np.abs(terms).max() if rule.mode == "fwd" else norm(terms)
         exact, actual = self.exact.value[self.involved], self.actual.value[self.involved]
-        allowance = self.actual.allowance(draws=0)[self.involved]
-        largest = np.abs(exact).max()
+        allowance = rule.terms(self.actual.allowance(draws=0), self.direction)
         return self._describe(
             verdict,
             cause,
             self.slope,
             row,
             analytic=rule.claim(self.actual, self.direction)[row],
-            error=np.abs(actual - exact).max() / largest
+            error=np.abs(actual - exact).max() / np.abs(exact).max()
             + np.abs(gap.claimed - gap.numeric).max() / size,
-            tolerance=allowance.max() / largest + gap.allowed.max() / size,
+            tolerance=gap.allowed[row] + rule.combine(allowance, errors=True)[row],
         )
 
     def _at(self, entry: int, verdict: Verdict, cause: str) -> Check:
@@ -173,7 +171,7 @@ class Comparison:
             row,
             analytic,
             error=abs(analytic - numeric) / size,
-            tolerance=entry.gap.allowed[row] / size + epsilon(self.rule.site.dtype),
+            tolerance=entry.gap.allowed[row] + epsilon(self.rule.site.dtype) * size,
             unit=entry.unit,
         )
         argument, index = self.rule.site.function.inputs.locate(entry.number)
@@ -204,7 +202,7 @@ class Comparison:
             numeric=float(rule.project(slope.value)[row] / unit),
             reference_error=float(rule.combine(rule.weigh(slope.error), True)[row] / abs(unit)),
             error=float(error),
-            tolerance=float(tolerance),
+            tolerance=float(tolerance / abs(unit)),
             output_index=output_index,
             cause=cause,
             steps=tuple(slope.steps.tolist()),

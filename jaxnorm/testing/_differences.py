@@ -47,19 +47,23 @@ def differentiate(
     path: Callable[[float], Vector],
     layout: Layout,
     epsilon: float,
-    least_noise: Vector | float = 0.0,
+    least_noise: Vector | None = None,
     thorough: bool = False,
 ) -> Slope:
     """Differentiate a path that is computed to relative precision `epsilon`.
 
-    `least_noise` is noise of f that the path alone may not show. `thorough` spends twice the
+    `least_noise` is the rounding of f, which the path may not show. `thorough` spends twice the
     evaluations to gain the last two digits.
     """
     ratio, depth = (2.0, 7) if thorough else (4.0, 3) if epsilon < 1e-10 else (2.0, 3)
     rungs = max(4, math.ceil(math.log(_LARGEST_STEP / epsilon ** (2 / 3), ratio)))
     steps = _LARGEST_STEP / ratio ** np.arange(rungs)[::-1]
     centre = path(0.0)
-    noise = np.maximum(_noise(path, centre, 4 * steps[0], layout, epsilon), least_noise)
+    noise = _noise(path, centre, 4 * steps[0], layout, epsilon)
+    if least_noise is not None:
+        # Far more than rounding means a pole within the smallest step, and nothing to trust.
+        is_rough = noise * math.sqrt(epsilon) > least_noise
+        noise = np.where(is_rough, np.inf, np.maximum(noise, least_noise))
 
     value, error = np.zeros_like(centre), np.full_like(centre, np.inf)
     slopes: list[Vector] = []

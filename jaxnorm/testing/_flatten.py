@@ -108,7 +108,8 @@ def _named_outputs(
 def _describe_outputs(call: Callable, arrays: list[jax.Array]) -> tuple[tuple[Leaf, ...], bool]:
     """The floating-point outputs, and whether the function can be traced without values."""
     try:
-        outputs, traceable = jax.eval_shape(call, *arrays), True
+        outputs = jax.eval_shape(call, *arrays)
+        traceable = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         outputs, traceable = call(*arrays), False
     if not outputs:

@@ -62,11 +62,13 @@ def search(rule: Rule, direction: Vector, slope: Slope, gap: Gap) -> Iterator[En
 
 
 def rounds_unseen(rule: Rule, slope: Slope, gap: Gap) -> bool:
-    """Whether the rule is right at three steps in a row, as on a staircase that no cast reveals."""
+    """Whether the mismatch looks like that of a staircase, whose small steps mislead."""
     claimed, numeric = gap.claimed[gap.worst], gap.numeric[gap.worst]
-    near = 0.1 * min(abs(claimed - numeric), abs(claimed))
-    close = np.abs(_curve(rule, slope, gap.worst) - claimed) < near
-    return bool(np.any(close[:-2] & close[1:-1] & close[2:]))
+    curve = _curve(rule, slope, gap.worst)
+    close = np.abs(curve - claimed) < 0.1 * min(abs(claimed - numeric), abs(claimed))
+    matches_large_steps = np.any(close[:-2] & close[1:-1] & close[2:])
+    starts_flat = curve[0] == 0 and curve.any() and rule.site.precision != np.float64
+    return bool(matches_large_steps or starts_flat)
 
 
 def likely_cause(entry: Entry, whole: Gap) -> str:

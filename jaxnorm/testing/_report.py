@@ -25,8 +25,8 @@ class Check:
         analytic: What the rule gave, in the user's dtype on the user's device.
         numeric: What the differences gave.
         reference_error: The estimated error of `numeric`.
-        error: The rule's largest error, as a share of the size of the derivative.
-        tolerance: How much of that rounding and the reference's error were found to explain.
+        tolerance: The gap between `analytic` and `numeric` that this and rounding explain.
+        error: The rule's largest error over the size of the derivative; 0 if both vanish.
         index: The argument's worst entry. If None, the values are along a random direction.
         output_index: The output's worst entry. If None, the values are for a random cotangent.
         cause: The likely cause of a verdict other than "pass".
@@ -42,8 +42,8 @@ class Check:
     analytic: float
     numeric: float
     reference_error: float
-    error: float
     tolerance: float
+    error: float
     index: tuple[int, ...] | None = None
     output_index: tuple[int, ...] | None = None
     cause: str = ""
@@ -133,8 +133,8 @@ class Report:
     def plot(self, check: Check | None = None, ax: "Axes | None" = None) -> "Axes":
         """Plot the gap between the rule and a central difference against the step.
 
-        A right rule gives a V, with rounding on the left and curvature on the right. A wrong one
-        gives a plateau at the height of its error. Needs matplotlib.
+        As the step shrinks, the gap of a right rule falls below the tolerance, and that of a wrong
+        one levels off above it. Needs matplotlib.
 
         Args:
             check: The check to plot; by default the worst.
@@ -149,8 +149,13 @@ class Report:
 
             ax = pyplot.subplots(layout="constrained")[1]
         ax.plot(check.steps, gaps, marker="o", label="|central difference - analytic|")
-        if 0 < check.reference_error < math.inf:
-            ax.axhline(check.reference_error, color="gray", linestyle="--", label="reference error")
+        levels = (
+            ("tolerance", check.tolerance, "--"),
+            ("reference error", check.reference_error, ":"),
+        )
+        for label, level, style in levels:
+            if 0 < level < math.inf:
+                ax.axhline(level, color="gray", linestyle=style, label=label)
         ax.set_xscale("log")
         if any(0 < gap < math.inf for gap in gaps):
             ax.set_yscale("log", nonpositive="mask")

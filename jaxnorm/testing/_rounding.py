@@ -48,9 +48,15 @@ class Evaluation:
             if self._draws >= draws or suffices(allowance):
                 return allowance
             self._draws += 1
-            nudge = 2 * epsilon(self.dtype) * self._random.uniform(-1, 1, self.point.size)
-            change = self.function(self.point * (1 + nudge), self.wide) - self.value
-            self._spread = np.maximum(self._spread, self.function.outputs.largest(change))
+            change = self.function(self.nudged(2 * epsilon(self.dtype)), self.wide) - self.value
+            self.admit(self.function.outputs.largest(change))
+
+    def admit(self, spread: Vector) -> None:
+        """Allow for a spread that rounding was seen to cause."""
+        self._spread = np.maximum(self._spread, spread)
+
+    def nudged(self, radius: float) -> Vector:
+        return self.point * (1 + self._random.uniform(-radius, radius, self.point.size))
 
     def excess(self, expected: Vector, entries: np.ndarray | slice = slice(None)) -> Vector:
         """How far each entry is from `expected` beyond its allowance.
@@ -64,15 +70,41 @@ class Evaluation:
         return np.where(lost, np.inf, np.maximum(distance - allowance, 0.0))
 
 
+def unexplained(actual: Evaluation, exact: Evaluation, entries: np.ndarray | slice) -> Vector:
+    """How far the user's run is from the float64 one, beyond what rounding explains."""
+    excess = actual.excess(exact.value, entries)
+    if not excess.any():
+        return excess
+
+    # In a saturated softmax or a long sum of equal terms, small nudges round the same way each
+    # time. So go as far as leaves the result within a tenth. The error of a wrong formula then
+    # changes by about a tenth too, and a rounding error entirely.
+    function, error = actual.function, actual.value - exact.value
+    largest = function.outputs.largest
+    reach = np.maximum(largest(exact.value), largest(error)) / 10
+    spread, radius = np.zeros_like(error), 4 * epsilon(actual.dtype)
+    for _ in range(32):
+        point = function.inputs.round(actual.nudged(radius))
+        expected = function(point, exact.wide)
+        if np.all((largest(expected - exact.value) <= reach)[entries]):
+            spread = np.maximum(spread, largest(function(point, False) - expected - error))
+            radius = min(4 * radius, 1 / 16)
+        else:
+            radius /= 2
+    actual.admit(spread + exact.allowance() / 2)
+    return actual.excess(exact.value, entries)
+
+
 def with_reference(function: Function, point: Vector, work: Callable[[bool], _Result]) -> _Result:
     """Call `work(wide)`, with `wide` true if float64 can stand for the function.
 
     It cannot if the function refuses float64, or computes something else in it, as one does that
     draws random numbers in the dtype at hand. The user's own dtype then has to serve.
     """
-    dtype = function.precision(point, wide=False)
-    actual = Evaluation(function, point, False, dtype, np.random.default_rng(0))
+    random = np.random.default_rng(0)
+    actual = Evaluation(function, point, False, function.precision(point, False), random)
     with contextlib.suppress(NoFloat64Error):
-        if not actual.excess(function(point, wide=True)).any():
+        exact = Evaluation(function, point, True, function.precision(point, True), random)
+        if not unexplained(actual, exact, slice(None)).any():
             return work(True)
     return work(False)

@@ -98,14 +98,14 @@ class Site:
         )
 
     @functools.cached_property
-    def _noise(self) -> Vector | float:
+    def _noise(self) -> Vector | None:
         """Noise that shows only when all inputs move.
 
         Where terms cancel, their rounding errors can stay in step along one direction, and f is a
         staircase. The bound is generous, so only float64 has the digits to spare for it.
         """
         if self.precision != np.float64:
-            return 0.0
+            return None
         evaluation = Evaluation(self.function, self.point, self.wide, self.precision, self.random)
         return evaluation.allowance(draws=4)
 
