@@ -3,19 +3,18 @@
 Nothing here reshapes x, so every sharding of it survives.
 """
 
+import functools
 import math
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxnorm._backends.traffic import Frugal, Shaping
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary, Sums, Value
-
-_STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
-"""Primes, which do not fall in step with image borders or attention heads."""
 
 
 def _square(value: jax.Array) -> jax.Array:
@@ -37,19 +36,19 @@ xp = types.SimpleNamespace(
 )
 
 
-def run(request: Pass, arrays: Arrays, *, sample: bool = False) -> Arrays:
-    """Computes what is wanted.
-
-    With `sample`, the pass is shaped for an accelerator's memory: the pivot comes from a sample,
-    which saves reading x once more.
-    """
+def run(request: Pass, arrays: Arrays, shaping: Shaping = Shaping()) -> Arrays:  # noqa: B008
+    """Computes what is wanted."""
     if request.direction == "forward":
-        return request.select(_forward(request.problem, arrays, sample))
-    return request.select(_backward(request.problem, arrays, sample))
+        return request.select(_forward(request.problem, arrays, shaping))
+    return request.select(_backward(request.problem, arrays, shaping))
 
 
 reference = jax.jit(run, static_argnums=0, inline=True)
 """`run`, with a cache of its traces."""
+
+
+lowered_on_cpu: Callable[[Pass, Arrays], Arrays] = reference
+lowered_elsewhere = functools.partial(run, shaping=Frugal())
 
 
 def result_types(request: Pass, arrays: Arrays) -> Arrays:
@@ -79,7 +78,7 @@ def _widen(problem: Problem, arrays: Arrays) -> Arrays:
     return wide._replace(mask=arrays.mask)
 
 
-def _forward(problem: Problem, arrays: Arrays, sample: bool) -> Arrays:
+def _forward(problem: Problem, arrays: Arrays, shaping: Shaping) -> Arrays:
     total = None
     if arrays.skip is not None:
         total = add_skip(arrays.x, arrays.skip, problem.compute_dtype)
@@ -87,7 +86,7 @@ def _forward(problem: Problem, arrays: Arrays, sample: bool) -> Arrays:
     # Mixed real and complex arithmetic is meant here; all else has been cast.
     with jax.numpy_dtype_promotion("standard"):
         if arrays.statistics is None:
-            summary = _summarize(problem, arrays, sample)
+            summary = _summarize(problem, arrays, shaping)
             statistics = formulas.standardizer(xp, problem, summary, arrays.epsilon)
             arrays = arrays._replace(summary=summary, statistics=statistics)
         y = None
@@ -96,52 +95,59 @@ def _forward(problem: Problem, arrays: Arrays, sample: bool) -> Arrays:
     return arrays._replace(y=y, total=total)
 
 
-def _backward(problem: Problem, given: Arrays, sample: bool) -> Arrays:
-    if sample:
-        # Or XLA shares float32 intermediates with the forward pass, and writes them to memory.
-        x, statistics = lax.optimization_barrier((given.x, given.statistics))
-        given = given._replace(x=x, statistics=statistics)
-    arrays = _widen(problem, given)
-    pulled = formulas.pull_back(xp, problem, arrays)
-    results = Arrays(sums=arrays.sums)
-    if pulled.dz is not None:
-        terms = formulas.summands(problem, pulled)
-        sums = jax.tree.map(lambda term: term.sum(problem.axes, keepdims=True), terms.sums)
+def _backward(problem: Problem, given: Arrays, shaping: Shaping) -> Arrays:
+    arrays = _widen(problem, shaping.copies(given, 1)[0])
+    plain, weighted, pulled = (
+        formulas.pull_back(xp, problem, arrays._replace(statistics=statistics))
+        for statistics in shaping.copies(arrays.statistics, 3)
+    )
+    results = Arrays()
+    if given.dy is not None:
+        # Summing first where the parameters are constant lets two sums over x serve for all four.
+        parameters = jax.tree.leaves((arrays.scale, arrays.bias))
+        constant = [axis for axis in problem.axes if all(p.shape[axis] == 1 for p in parameters)]
+        plain, weighted = jax.tree.map(
+            lambda term: shaping.sum(term, constant),
+            (formulas.summands(problem, plain), formulas.summands(problem, weighted)),
+        )
+        sums = formulas.scaled(Sums(plain.sums.plain, weighted.sums.weighted), arrays.scale)
         results = Arrays(
-            sums=arrays.sums or sums,
-            dscale=_gradient_of(given.scale, terms.dscale),
-            dbias=_gradient_of(given.bias, terms.dbias),
+            sums=jax.tree.map(lambda part: part.sum(problem.axes, keepdims=True), sums),
+            dscale=_gradient_of(given.scale, weighted.dscale),
+            dbias=_gradient_of(given.bias, plain.dbias),
             dresidual=_gradient_of(given.residual, pulled.dz),
         )
-    sums = Sums() if problem.fixed else results.sums
+    sums = Sums() if problem.fixed else given.sums or results.sums
     line = formulas.full_line(arrays.statistics, sums, arrays.line)
-    dx = formulas.input_gradient(xp, arrays, pulled, line)
-    return results._replace(dx=(dx + jnp.zeros_like(arrays.x)).astype(given.x.dtype))
+    dx = formulas.input_gradient(xp, arrays, pulled, line) + jnp.zeros_like(arrays.x)
+    return results._replace(dx=dx.astype(given.x.dtype))
 
 
 def _gradient_of(operand: jax.Array | None, terms: jax.Array) -> jax.Array | None:
     return None if operand is None else sum_to(terms, operand.shape).astype(operand.dtype)
 
 
-def _summarize(problem: Problem, arrays: Arrays, sample: bool) -> Summary:
+def _summarize(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
     """Two sums, of deviations from a pivot near the mean."""
     axes, mask = problem.axes, arrays.mask
     # A masked sample could be empty.
-    seen = _sample(arrays.x, axes) if sample and mask is None else arrays.x
+    seen = shaping.sample(arrays.x, axes) if mask is None else arrays.x
     x, seen = (_floating(array, problem) for array in (arrays.x, lax.stop_gradient(seen)))
     if problem.centered:
         pivot, magnitude = locate(seen, axes, mask, 1 / _count(seen, axes, mask, seen.real.dtype))
-        x = x - pivot
     else:
         pivot, magnitude = None, abs(seen).max(axes, keepdims=True, where=mask, initial=0)
     if seen.shape != x.shape:
         # The rest of x may be far larger than a tiny sample, and must still be squared.
         magnitude = jnp.where(magnitude > 0, jnp.maximum(magnitude, 2.0**-50), 0)
     unit = formulas.choose_unit(xp, problem, magnitude, lax.stop_gradient(arrays.epsilon))
-    deviation = formulas.keep(xp, mask, x) * (1 / unit)
+    once, twice = (
+        formulas.keep(xp, mask, x if origin is None else x - origin) * factor
+        for origin, factor in shaping.copies((pivot, 1 / unit), 2)
+    )
     count = _count(x, axes, mask, unit.dtype) + jnp.zeros_like(unit)
-    first = deviation.sum(axes, keepdims=True) if problem.centered else None
-    second = _square(deviation).sum(axes, keepdims=True)
+    first = shaping.sum(once, axes) if problem.centered else None
+    second = shaping.sum(_square(twice), axes)
     shift, var = formulas.central_moments(xp, count, first, second)
     return Summary(pivot, None if shift is None else shift * unit, unit, var, count)
 
@@ -171,21 +177,3 @@ def locate(x: jax.Array, axes: tuple[int, ...], mask: Value, share: Value) -> tu
     # last product into x - pivot in one fusion and not in another, which would give two pivots.
     filled = low <= high
     return jnp.where(filled, jnp.clip(mean, low, high), 0), jnp.where(filled, high - low, 0)
-
-
-def _sample(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Every k-th element of each statistic, k up to sqrt(n) or about 32.
-
-    The mean of such a sample lies within sqrt(k) standard deviations of the true one whatever the
-    data, and within one if a single outlier falls into it.
-    """
-    if not all(isinstance(size, int) for size in x.shape):
-        return x
-    budget = min(math.isqrt(math.prod(x.shape[axis] for axis in axes)), 35)
-    sharding = jax.typeof(x).sharding.spec
-    index = [slice(None)] * x.ndim
-    for axis in sorted(axes, key=lambda axis: -x.shape[axis]):
-        if sharding[x.ndim + axis] is None:
-            stride = next((k for k in _STRIDES if k <= min(budget, x.shape[axis])), 1)
-            index[axis], budget = slice(stride // 2, None, stride), budget // stride
-    return x[tuple(index)]

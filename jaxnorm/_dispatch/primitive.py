@@ -96,11 +96,8 @@ def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) ->
     chosen = choice.choose(
         request, jax.tree.unflatten(tree, map(transforms.struct, context.avals_in)), target
     )
-    backend: Callable[..., Arrays] = xla.reference
-    if chosen == "numba":
-        backend = numba.run
-    elif platform != "cpu":
-        backend = functools.partial(xla.run, sample=True)
+    plain = xla.lowered_on_cpu if platform == "cpu" else xla.lowered_elsewhere
+    backend = numba.run if chosen == "numba" else plain
     return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
 
 

@@ -115,7 +115,8 @@ class Pulled(NamedTuple):
 
     xhat: Value
     dz: Value = None
-    g: Value = None
+    live_dz: Value = None
+    """dz where xhat depends on x, and 0 elsewhere. Times the scale, it is g."""
 
 
 def pull_back(xp: Any, problem: Problem, arrays: Arrays) -> Pulled:
@@ -126,14 +127,21 @@ def pull_back(xp: Any, problem: Problem, arrays: Arrays) -> Pulled:
         return Pulled(xhat)
     if problem.activation is not None:
         dz = dz * problem.activation(xp, _preactivation(arrays, xhat))[1]
-    return Pulled(xhat, dz, keep(xp, live, _times(dz, arrays.scale)))
+    return Pulled(xhat, dz, keep(xp, live, dz))
 
 
 def summands(problem: Problem, pulled: Pulled) -> Arrays:
-    """The terms of every reduction in the backward pass."""
-    xhat, dz, g = pulled
-    sums = Sums(g if problem.centered else None, g * xhat)
-    return Arrays(sums=sums, dscale=dz * xhat, dbias=dz)
+    """The terms of every reduction in the backward pass, but for the scale: see `scaled`."""
+    xhat, dz, live_dz = pulled
+    weighted = dz * xhat
+    return Arrays(
+        sums=Sums(live_dz if problem.centered else None, weighted), dscale=weighted, dbias=dz
+    )
+
+
+def scaled(sums: Sums, scale: Value) -> Sums:
+    """Applies the scale to terms of the sums, or to partial sums over which it is constant."""
+    return Sums(*(None if part is None else _times(part, scale) for part in sums))
 
 
 def moments_line(xp: Any, statistics: Statistics, unit: Value, cotangent: Summary) -> Line:
@@ -157,7 +165,9 @@ def full_line(statistics: Statistics, sums: Sums | None, line: Line | None) -> L
 
 def input_gradient(xp: Any, arrays: Arrays, pulled: Pulled, line: Line) -> Value:
     """dx, with the cotangent of x + skip if that was returned too."""
-    direct = None if pulled.g is None else pulled.g * arrays.statistics.rstd
+    direct = None
+    if pulled.dz is not None:
+        direct = _times(pulled.live_dz, arrays.scale) * arrays.statistics.rstd
     sloped = None if line.slope is None else line.slope * pulled.xhat
     return plus(plus(direct, keep(xp, arrays.mask, plus(sloped, line.offset))), arrays.dtotal)
 

@@ -18,7 +18,7 @@ import jax
 import platformdirs
 
 from jaxnorm._backends.numba import machine
-from jaxnorm._backends.numba.plan import Variant
+from jaxnorm._backends.numba.sizes import Variant
 
 _lock = threading.Lock()
 _registered: dict[Variant, str] = {}

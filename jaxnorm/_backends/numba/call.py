@@ -10,16 +10,12 @@ import numpy as np
 
 from jaxnorm._backends import xla
 from jaxnorm._backends.numba import plan as plans
-from jaxnorm._backends.numba.plan import Columns, Plan, Variant
+from jaxnorm._backends.numba.plan import Plan
+from jaxnorm._backends.numba.sizes import Columns, Variant
 from jaxnorm._maths.problem import Arrays, Pass, Problem
 
 _PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
 _PER_STATISTIC = ("summary", "statistics", "line", "sums")
-
-
-def make_plan(request: Pass, arrays: Arrays) -> Plan | None:
-    parameters = [array.shape for array in (arrays.scale, arrays.bias) if array is not None]
-    return plans.make(arrays.x.shape, request.problem.axes, parameters)
 
 
 def _by_field(function: Any, *records: Arrays) -> Arrays:
@@ -57,7 +53,7 @@ def register(variant: Variant) -> str:
 
 def run(request: Pass, arrays: Arrays) -> Arrays:
     """Computes what is wanted, given that there is no `obstacle`."""
-    plan = make_plan(request, arrays)
+    plan = plans.make(request, arrays)
     assert plan is not None
     variant = make_variant(request, plan, arrays)
     shape = arrays.x.shape
@@ -83,11 +79,13 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
         # Room for four float64 sums per chunk and column. JAX may not have that dtype enabled.
         sizes = plan.sizes
         assert isinstance(sizes, Columns)
-        length = 4 * sizes.units // sizes.tiles * sizes.chunks * sizes.width
+        length = 4 * plan.schedule.units // sizes.tiles * sizes.chunks * sizes.width
         buffers.append(jax.ShapeDtypeStruct((length, 2), jnp.uint32))
     kernel = jax.ffi.ffi_call(register(variant), buffers)
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
-    flat = kernel(*operands, sizes=np.array(plan.sizes, np.int64))[: tree.num_leaves]
+    flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))[
+        : tree.num_leaves
+    ]
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
 
 
@@ -117,4 +115,4 @@ def _collapse(plan: Plan, name: str, flat: jax.Array) -> jax.Array:
         return flat
     span = sizes.width // copies if isinstance(sizes, Columns) else sizes.inner * sizes.width
     stacked = flat.reshape(-1, copies, span)
-    return stacked.sum(1) if name in _PER_PARAMETER else stacked[:, 0]
+    return stacked.sum(1) if plan.layout == "columns" and name in _PER_PARAMETER else stacked[:, 0]

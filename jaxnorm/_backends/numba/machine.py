@@ -21,6 +21,10 @@ def processor() -> tuple[str, str, str]:
     )
 
 
+def has(feature: str) -> bool:
+    return f"+{feature}" in processor()[2].split(",")
+
+
 def target() -> Any:
     triple, model, features = processor()
     return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=3, jit=True)

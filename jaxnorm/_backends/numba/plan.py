@@ -3,112 +3,23 @@
 The cuts depend on the shapes alone, never on the number of threads, and so do the bits.
 """
 
-import enum
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from jaxnorm._maths.problem import Arrays, Problem
+from jaxnorm._backends.numba.sizes import BLOCK, LANES, STRETCH, Columns, Layout, Rows, Schedule
+from jaxnorm._maths.problem import Arrays, Pass
 
-LANES = 16
-BLOCK = 16
-"""The most terms that are added in a row in float32, before moving to a wider or a fresh sum."""
 _TASK_ELEMENTS = 2**15
 _ELEMENTS_PER_THREAD = 2**15
-
-Layout = Literal["rows", "wide rows", "columns"]
-"""Parameters vary along wide rows, and are constant along each piece of the others."""
-
-
-class Variant(NamedTuple):
-    """All that one compiled kernel depends on. It serves every shape."""
-
-    layout: Layout
-    direction: str
-    problem: Problem
-    inputs: Arrays
-    """The names of the dtypes."""
-    results: Arrays
-    checks_bounds: bool
-
-    @property
-    def gathers(self) -> bool:
-        results = self.results
-        return any((results.statistics, results.sums, results.dscale, results.dbias))
-
-    @property
-    def has_scratch(self) -> bool:
-        return self.layout == "columns" and self.gathers
-
-
-class Stage(enum.IntEnum):
-    """What a task does. A second attempt adds 1 to the first two."""
-
-    GATHER = 0
-    SETTLE = 2
-    EMIT = 4
-    WHOLE = 6
-
-
-class Schedule(NamedTuple):
-    """The fields that `Rows` and `Columns` begin with."""
-
-    units: int
-    """Parts of x that share no statistic."""
-    chunks: int
-    """Parts of a unit that can be gathered at the same time, or 0 if it runs as a whole."""
-    grain: int
-    """How many units a thread claims at once."""
-    most_threads: int
-
-
-class Rows(NamedTuple):
-    """Statistics are indexed (outer, middle, inner), and each is `pieces` runs of `width`.
-
-    Strides count pieces. Parameters of wide rows vary with outer and inner, and not with middle.
-    """
-
-    units: int
-    chunks: int
-    grain: int
-    most_threads: int
-    middle: int
-    inner: int
-    pieces: int
-    width: int
-    outer_stride: int
-    row_stride: int
-    piece_stride: int
-    slabs: int
-    slab_rows: int
-    levels: int
-
-
-class Columns(NamedTuple):
-    """x is (outer, examples, rows, width), and parameters vary with all but rows.
-
-    A statistic spans examples, rows, and `group` adjacent columns. Narrow rows are joined,
-    `repeats` at a time, to fill the vectors.
-    """
-
-    units: int
-    chunks: int
-    grain: int
-    most_threads: int
-    examples: int
-    rows: int
-    width: int
-    repeats: int
-    group: int
-    tiles: int
-    tile_width: int
-    example_chunks: int
-    chunk_rows: int
+_BATCH_ELEMENTS = 2**11
+"""How much of x stays in the first-level cache between two sweeps."""
+_STREAMING_BYTES = 2**23
 
 
 class Plan(NamedTuple):
     layout: Layout
+    schedule: Schedule
     sizes: Rows | Columns
     parameter_shape: tuple[int, ...]
     """What the scale and the bias are broadcast to, at the rank of x."""
@@ -131,127 +42,123 @@ def _size(*runs: _Run) -> int:
     return math.prod(axis.size for run in runs for axis in run)
 
 
-def _cut_after_varying(run: _Run) -> tuple[_Run, _Run]:
-    cut = max((index + 1 for index, axis in enumerate(run) if axis.varies), default=0)
+def _split(run: _Run, in_tail: Callable[[_Axis], bool]) -> tuple[_Run, _Run]:
+    """Splits off the longest tail whose axes all pass the test."""
+    cut = max((index + 1 for index, axis in enumerate(run) if not in_tail(axis)), default=0)
     return run[:cut], run[cut:]
 
 
-def _cut_tail(run: _Run, **wanted: bool) -> tuple[_Run, _Run]:
-    """Splits off the trailing axes that have a field as given."""
-    ((name, value),) = wanted.items()
-    tail = itertools.takewhile(lambda axis: getattr(axis, name) == value, reversed(run))
-    cut = len(run) - len(list(tail))
-    return run[:cut], run[cut:]
+def _varies(axis: _Axis) -> bool:
+    return axis.varies
+
+
+def _is_constant(axis: _Axis) -> bool:
+    return not axis.varies
 
 
 def _ceil(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def make(
-    shape: Sequence[int], axes: Sequence[int], parameters: Sequence[Sequence[int]]
-) -> Plan | None:
+def make(request: Pass, arrays: Arrays) -> Plan | None:
     """Plans a problem whose axes fall into at most four runs: kept, reduced, kept, reduced."""
+    shape, elements = arrays.x.shape, arrays.x.size
+    parameters = [array.shape for array in (arrays.scale, arrays.bias) if array is not None]
     rest: _Run = [
-        _Axis(
-            position, size, position - len(shape) in axes, any(p[position] > 1 for p in parameters)
-        )
-        for position, size in enumerate(shape)
+        _Axis(axis, size, axis in request.problem.axes, any(each[axis] > 1 for each in parameters))
+        for axis, size in enumerate(shape, -len(shape))
         if size > 1
     ]
-    rest, within = _cut_tail(rest, reduced=True)
-    rest, across = _cut_tail(rest, reduced=False)
-    rest, down = _cut_tail(rest, reduced=True)
-    rest, outer = _cut_tail(rest, reduced=False)
+    rest, within = _split(rest, lambda axis: axis.reduced)
+    rest, across = _split(rest, lambda axis: not axis.reduced)
+    rest, down = _split(rest, lambda axis: axis.reduced)
+    rest, outer = _split(rest, lambda axis: not axis.reduced)
     if rest:
         return None
 
-    def spanning(*runs: _Run) -> tuple[int, ...]:
+    def spanning(runs: Sequence[_Run]) -> tuple[int, ...]:
         sizes = {axis.position: axis.size for run in runs for axis in run}
-        return tuple(sizes.get(position, 1) for position in range(len(shape)))
+        return tuple(sizes.get(position, 1) for position in range(-len(shape), 0))
 
-    varying, constant = _cut_after_varying(within)
-    if (
-        not down
-        and _size(constant) == 1
-        and _size(head := _cut_tail(within, varies=True)[0]) >= BLOCK
-    ):
-        # Each statistic is a whole image with channels last: one group of columns.
-        outer, down, across, within = across, head, [], within[len(head) :]
-    if (down and (varying or _size(within) < 2 * LANES)) or not within:
-        examples, rows = _cut_after_varying(down)
-        sizes = _columns(*map(_size, (outer, examples, rows, across, within)))
-        return Plan(
-            "columns",
-            sizes,
-            spanning(outer, examples, across, within),
-            spanning(outer, across, within),
-        )
+    layout, sizes, per_parameter, per_statistic = _view(outer, down, across, within)
+    units, chunks, finishing = _size(per_parameter[0]), 0, 0
+    if isinstance(sizes, Columns):
+        units, chunks = units * sizes.tiles, sizes.chunks
+    else:
+        if layout == "wide rows" and sizes.slabs > 1 and {"dscale", "dbias"} & {*request.wanted}:
+            finishing = units * _ceil(sizes.inner * sizes.width, STRETCH)
+        units *= sizes.slabs
+    schedule = Schedule(
+        units,
+        chunks,
+        finishing,
+        grain=max(1, _TASK_ELEMENTS * units // elements),
+        most_threads=max(1, elements // _ELEMENTS_PER_THREAD),
+        streams=elements * arrays.x.dtype.itemsize >= _STREAMING_BYTES,
+    )
+    return Plan(layout, schedule, sizes, spanning(per_parameter), spanning(per_statistic))
 
-    statistics = spanning(outer, across)
+
+def _view(
+    outer: _Run, down: _Run, across: _Run, within: _Run
+) -> tuple[Layout, Rows | Columns, Sequence[_Run], Sequence[_Run]]:
+    """The layout, its sizes, and the runs that parameters (outer first) and statistics span."""
+    pixels, channels = _split(within, _varies)
+    if not down and channels and _size(pixels) >= BLOCK:
+        # Each statistic is a whole image with channels last, which is one group of columns.
+        outer, down, across, within = across, pixels, [], channels
+    varying, constant = _split(within, _is_constant)
+    if down and (varying or _size(within) < 2 * LANES):
+        examples, rows = _split(down, _is_constant)
+        columns = _columns(*map(_size, (examples, rows, across, within)))
+        return "columns", columns, (outer, examples, across, within), (outer, across, within)
     if down:
-        middle, pieces = _size(across), _size(down)
-        rows = _rows(_size(outer), middle, 1, pieces, _size(within), (pieces * middle, 1, middle))
-        return Plan("rows", rows, spanning(outer, down, across), statistics)
+        strides = (_size(down, across), 1, _size(across))
+        sizes = _rows(_size(across), 1, _size(down), _size(within), strides)
+        return "rows", sizes, (outer, down, across), (outer, across)
     if not varying or _size(constant) >= LANES:
-        pieces = _size(varying)
-        rows = _rows(1, _size(across), 1, pieces, _size(constant), (0, pieces, 1))
-        return Plan("rows", rows, spanning(across, varying), statistics)
-    rest, inner = _cut_tail(across, varies=True)
-    if not rest:
-        rest, inner = inner, []
-    outer, middle = _cut_after_varying(rest)
+        sizes = _rows(_size(across), 1, _size(varying), _size(constant), (0, _size(varying), 1))
+        return "rows", sizes, ([], across, varying), (across,)
+    rest, inner = _split(across, _varies)
+    outer, middle = _split(rest, _is_constant)
+    if not middle:
+        outer, inner = across, []
+    # Each slab leaves a row of partial gradients, so slabs are as long as parallelism allows.
+    fewest = max(min(4, _ceil(_size(middle), 2)), _ceil(_size(outer, middle), 32))
     strides = (_size(middle, inner), 1, 0)
-    rows = _rows(_size(outer), _size(middle), _size(inner), 1, _size(within), strides, wide=True)
-    return Plan("wide rows", rows, spanning(outer, inner, within), statistics)
-
-
-def _schedule(units: int, chunks: int, elements: int) -> Schedule:
-    grain = max(1, _TASK_ELEMENTS * units // elements)
-    return Schedule(units, chunks, grain, max(1, elements // _ELEMENTS_PER_THREAD))
+    sizes = _rows(_size(middle), _size(inner), 1, _size(within), strides, fewest, BLOCK * BLOCK)
+    return "wide rows", sizes, (outer, inner, within), (across,)
 
 
 def _rows(
-    outer: int,
     middle: int,
     inner: int,
     pieces: int,
     width: int,
     strides: tuple[int, int, int],
-    wide: bool = False,
+    fewest: int = 1,
+    most: int = _TASK_ELEMENTS,
 ) -> Rows:
-    row_elements = inner * pieces * width
-    elements = outer * middle * row_elements
-    slab_rows = _ceil(_TASK_ELEMENTS, row_elements)
-    if wide:
-        # Each slab leaves a row of partial gradients, so slabs are as long as parallelism allows.
-        fewest = min(4, _ceil(middle, 2))
-        slab_rows = min(BLOCK * BLOCK, max(slab_rows, fewest, _ceil(outer * middle, 32)))
-    slabs = _ceil(middle, slab_rows)
+    slabs = _ceil(middle, min(most, max(fewest, _ceil(_TASK_ELEMENTS, inner * pieces * width))))
     slab_rows = _ceil(middle, slabs)
-    schedule = _schedule(outer * slabs, 0, elements)
+    batch = min(LANES, max(1, _BATCH_ELEMENTS // (pieces * width)))
     return Rows(
-        *schedule, middle, inner, pieces, width, *strides, slabs, slab_rows, 1 + (slab_rows > BLOCK)
+        middle, inner, pieces, width, *strides, slabs, slab_rows, 1 + (slab_rows > BLOCK), batch
     )
 
 
-def _columns(outer: int, examples: int, rows: int, groups: int, group: int) -> Columns:
-    channels = groups * group
-    elements = outer * examples * rows * channels
-    repeats = _repeats(rows, channels)
-    rows, width = rows // repeats, channels * repeats
+def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
+    repeats = _repeats(rows, groups * group)
+    rows, width = rows // repeats, groups * group * repeats
     tile_width = width
     if repeats == 1 and examples * rows < 1024:
         # Too few rows to share out: share out the columns.
         step = math.lcm(group, LANES)
         tile_width = min(width, step * _ceil(max(256, _TASK_ELEMENTS // (examples * rows)), step))
-    tiles = _ceil(width, tile_width)
     chunk_rows = max(8 * BLOCK, _TASK_ELEMENTS // tile_width, _ceil(examples * rows, 256))
     chunk_rows = BLOCK * _ceil(chunk_rows, BLOCK)
-    example_chunks = _ceil(rows, chunk_rows)
-    schedule = _schedule(outer * tiles, examples * example_chunks, elements)
+    parts, tiles = _ceil(rows, chunk_rows), _ceil(width, tile_width)
     return Columns(
-        *schedule,
         examples,
         rows,
         width,
@@ -259,14 +166,15 @@ def _columns(outer: int, examples: int, rows: int, groups: int, group: int) -> C
         group,
         tiles,
         tile_width,
-        example_chunks,
+        examples * parts,
+        parts,
         chunk_rows,
     )
 
 
 def _repeats(rows: int, channels: int) -> int:
-    """How many rows to join so that the fewest lanes go empty."""
+    """How many narrow rows to join so that the fewest lanes go empty."""
     if channels >= 4 * LANES:
         return 1
-    fits = [k for k in range(1, 2 * LANES + 1) if (rows % k == 0 and rows // k >= BLOCK) or k == 1]
-    return min(fits, key=lambda k: _ceil(k * channels, LANES) / k)
+    fits = [k for k in range(2, 2 * LANES + 1) if rows % k == 0 and rows // k >= 8 * BLOCK]
+    return min([1, *fits], key=lambda k: _ceil(k * channels, LANES) / k)

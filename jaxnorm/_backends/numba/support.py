@@ -1,16 +1,18 @@
 """What the kernels can serve, and where they are the faster choice. Each answer is a reason."""
 
 import functools
+import math
 import os
 import warnings
 
 import jax
 
 from jaxnorm._backends.numba import call
+from jaxnorm._backends.numba import plan as plans
 from jaxnorm._maths.problem import Arrays, Pass
 
-SMALLEST = 2**12
-"""The number of elements from which the kernels are the default."""
+_SMALL_ARRAY, _SHORT_STATISTIC = 512, 32
+"""Up to both of these XLA is within microseconds of a kernel. It splits a longer sum in two."""
 
 _DTYPES = {"float32", "bfloat16", "float16", "float64", "bool"}
 
@@ -23,21 +25,22 @@ def obstacle(request: Pass, arrays: Arrays) -> str | None:
     dtypes += [] if request.problem.output_dtype is None else [request.problem.output_dtype]
     if others := sorted({dtype.name for dtype in dtypes} - _DTYPES):
         return f"there is no kernel for {others[0]}"
-    if call.make_plan(request, arrays) is None:
+    if plans.make(request, arrays) is None:
         return "reduced and kept axes alternate too often for a kernel"
     return None
 
 
 def drawback(request: Pass, arrays: Arrays) -> str | None:
     """Why XLA is the better choice for a pass that a kernel could serve."""
-    if arrays.x.size < SMALLEST:
+    length = math.prod(arrays.x.shape[axis] for axis in request.problem.axes)
+    if arrays.x.size <= _SMALL_ARRAY and (request.problem.fixed or length <= _SHORT_STATISTIC):
         return "x is small, and XLA fuses it with its neighbours"
     return None
 
 
 def load(request: Pass, arrays: Arrays) -> str | None:
     """Gets the kernel ready, or says why that failed."""
-    plan = call.make_plan(request, arrays)
+    plan = plans.make(request, arrays)
     assert plan is not None
     try:
         call.register(call.make_variant(request, plan, arrays))

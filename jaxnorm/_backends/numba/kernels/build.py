@@ -10,7 +10,7 @@ import numba
 from jaxnorm._backends.numba import machine
 from jaxnorm._backends.numba.kernels import columns, ffi, rows, threads
 from jaxnorm._backends.numba.kernels.staging import OPTIONS, staged
-from jaxnorm._backends.numba.plan import Columns, Rows, Variant
+from jaxnorm._backends.numba.sizes import Columns, Rows, Variant
 
 _C_LIBRARY = {"malloc", "free", "sched_yield", "memset", "memcpy"}
 
@@ -28,11 +28,15 @@ def _task(variant: Variant) -> Callable[..., int]:
     unpack = staged(lambda frame: ffi.unpack(frame, variant))
     read_sizes = staged(lambda frame: ffi.sizes(frame, record))
 
+    # Streaming stores are not ordered with the atomics that announce them.
+    fence = staged(lambda frame: frame.builder.fence("seq_cst") and None)
+
     def run(frame: int, stage: int, first: int, last: int) -> int:
         call, size = unpack(frame), read_sizes(frame)
         again = False
         for index in range(first, last):
             again |= task(call, size, stage, index)
+        fence(frame)
         return again
 
     return run

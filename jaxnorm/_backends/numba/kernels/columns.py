@@ -4,226 +4,166 @@ A unit is a tile of columns over all of its rows, cut into chunks. Each chunk le
 scratch buffer, and they are added in order, so the bits do not depend on who ran which chunk.
 """
 
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxnorm._backends.numba.kernels import lanes, steps
 from jaxnorm._backends.numba.kernels.memory import SCALAR
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, staged
-from jaxnorm._backends.numba.kernels.steps import Call, Context, emit, gather, no_sums, sweep
-from jaxnorm._backends.numba.plan import BLOCK, LANES, Columns, Stage
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, repeat, staged
+from jaxnorm._backends.numba.kernels.steps import Call, Context, Span
+from jaxnorm._backends.numba.sizes import LANES, Columns, Stage
 
 _SETTLE, _EMIT = int(Stage.SETTLE), int(Stage.EMIT)
+_STRIP = 8
+"""How many rows are summed in registers, and how many rows ahead x is prefetched."""
 
 
-def _slots(call: Call, size: Columns, chunk: Value, column: Value) -> Any:
+class Chunk(NamedTuple):
+    outer: Any
+    example: Any
+    """Counted over all outer indices, as `number` and the rows are."""
+    number: Any
+    top: Any
+    bottom: Any
+    left: Any
+    right: Any
+
+
+@staged
+def _locate(size: Columns, unit: Value, index: Value) -> Chunk:
+    (outer, tile), (example, part) = divmod(unit, size.tiles), divmod(index, size.example_chunks)
+    example += outer * size.examples
+    top, left = example * size.rows + part * size.chunk_rows, tile * size.tile_width
+    bottom = lanes.clip(top + size.chunk_rows, 0, (example + 1) * size.rows)
+    right = lanes.clip(left + size.tile_width, 0, size.width)
+    return Chunk(outer, example, outer * size.chunks + index, top, bottom, left, right)
+
+
+def _count(chunk: Chunk, column: Value) -> Value:
+    return lanes.clip(chunk.right - column, 0, LANES)
+
+
+def _slots(call: Call, size: Columns, number: Value, column: Value) -> Any:
     """Where each of a chunk's sums is in the scratch buffer."""
-    leaves, tree = jax.tree.flatten(steps.zeros(call, chunk))
-    starts = ((chunk * len(leaves) + slot) * size.width + column for slot in range(len(leaves)))
+    leaves, tree = jax.tree.flatten(steps.zeros(call, number))
+    starts = ((number * len(leaves) + slot) * size.width + column for slot in range(len(leaves)))
     return jax.tree.unflatten(tree, starts)
 
 
-def _read(call: Call, size: Columns, chunk: Value, column: Value, count: Any) -> Any:
-    return jax.tree.map(lambda at: call.scratch.load(at, count), _slots(call, size, chunk, column))
+def _read(call: Call, size: Columns, number: Value, column: Value, count: Any) -> Any:
+    return jax.tree.map(lambda at: call.scratch.load(at, count), _slots(call, size, number, column))
 
 
-def _write(call: Call, size: Columns, chunk: Value, column: Value, count: Any, sums: Any) -> None:
-    slots = _slots(call, size, chunk, column)
+def _write(call: Call, size: Columns, number: Value, column: Value, count: Any, sums: Any) -> None:
+    slots = _slots(call, size, number, column)
     jax.tree.map(lambda at, value: call.scratch.store(at, count, value), slots, sums)
 
 
-@staged
-def _clear(call: Call, size: Columns, chunk: Value, column: Value, count: Value | None) -> None:
-    _write(call, size, chunk, column, count, steps.zeros(call, chunk, DOUBLE))
+def _strip(
+    call: Call, size: Columns, chunk: Chunk, row: Value, column: Value, height: int, attempt: Any
+) -> tuple[Span, Context]:
+    """One vector's width of a few rows."""
+    count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, height)
+    whole = lanes.where(count == LANES, rows, 0)
+    statistic, parameter = (index * size.width + column for index in (chunk.outer, chunk.example))
+    context = Context(
+        steps.constants(call, statistic, parameter, count, attempt), size.width * _STRIP
+    )
+    return Span(row * size.width + column, size.width, whole, rows - whole, count), context
 
 
 @staged
-def _deposit(
-    call: Call, size: Columns, chunk: Value, column: Value, count: Value | None, sums: Any
-) -> None:
-    wide = jax.tree.map(lambda value: lanes.convert(value, DOUBLE), sums)
-    so_far = _read(call, size, chunk, column, count)
-    _write(call, size, chunk, column, count, jax.tree.map(operator.add, so_far, wide))
-
-
-@staged
-def _withdraw(call: Call, size: Columns, chunk: Value, column: Value, count: Value | None) -> Any:
-    return _read(call, size, chunk, column, count)
-
-
-@staged
-def _store_gradients(
-    call: Call, size: Columns, part: Value, chunk: Value, column: Value, count: Value | None
-) -> None:
-    if not call.measures:
-        sums, at = _read(call, size, chunk, column, count), part * size.width + column
-        steps.store((call.results.dscale, call.results.dbias), at, count, (sums.dscale, sums.dbias))
-
-
-@staged
-def _peek(call: Call, size: Columns, chunk: Value, column: Value, total: Any) -> Any:
-    """Adds one column's sums to a total, which `None` starts."""
-    sums = _read(call, size, chunk, column, SCALAR)
-    return sums if total is None else jax.tree.map(operator.add, total, sums)
-
-
-@staged
-def _poke(call: Call, size: Columns, chunk: Value, column: Value, sums: Any) -> None:
-    _write(call, size, chunk, column, SCALAR, sums)
-
-
-@staged
-def _context(
-    call: Call,
-    size: Columns,
-    statistic: Value,
-    parameter: Value,
-    count: Value | None,
-    attempt: Value | None,
-) -> Context:
-    return Context(steps.constants(call, statistic, parameter, count, attempt), size.width * BLOCK)
-
-
-@staged
-def _settle_vector(
-    call: Call,
-    size: Columns,
-    chunk: Value,
-    column: Value,
-    statistic: Value,
-    count: Value,
-    attempt: Value,
-) -> Any:
-    members = size.examples * size.rows * size.repeats * size.group
-    return steps.settle(
-        call, statistic, count, _read(call, size, chunk, column, count), members, attempt
+def _clear(call: Call, size: Columns, chunk: Chunk, column: Value) -> None:
+    _write(
+        call, size, chunk.number, column, _count(chunk, column), steps.zeros(call, column, DOUBLE)
     )
 
 
 @staged
-def _gathers(call: Call) -> bool:
-    return call.variant.gathers
+def _gather(
+    call: Call, size: Columns, chunk: Chunk, row: Value, column: Value, attempt: Value
+) -> None:
+    span, context = _strip(call, size, chunk, row, column, _STRIP, attempt)
+    sums, place = steps.gather(call, span, context), (call, size, chunk.number, column, span.count)
+    _write(*place, steps.add(_read(*place), sums))
 
 
-@loop
-def _locate(size: Any, unit: int, index: int) -> tuple[int, int, int, int, int, int, int]:
-    """A chunk's outer index, example, range of rows and range of columns."""
-    outer, tile = divmod(unit, size.tiles)
-    example, part = divmod(index, size.example_chunks)
-    example += outer * size.examples
-    top, left = part * size.chunk_rows, tile * size.tile_width
-    rows = min(size.chunk_rows, size.rows - top)
-    top += example * size.rows
-    return (
-        outer,
-        example,
-        outer * size.chunks + index,
-        top,
-        top + rows,
-        left,
-        min(left + size.tile_width, size.width),
-    )
+@staged
+def _emit(call: Call, size: Columns, chunk: Chunk, row: Value, column: Value) -> None:
+    steps.emit(call, *_strip(call, size, chunk, row, column, 1, None))
 
 
-@loop
-def _gather_chunk(call: Any, size: Any, unit: int, index: int, attempt: int) -> None:
-    outer, example, chunk, top, bottom, left, right = _locate(size, unit, index)
-    width = size.width
-    for column in range(left, right, LANES):
-        _clear(call, size, chunk, column, min(LANES, right - column))
-    for row in range(top, bottom, BLOCK):
-        rows = min(BLOCK, bottom - row)
-        for column in range(left, right, LANES):
-            count = min(LANES, right - column)
-            whole = rows if count == LANES else 0
-            context = _context(
-                call, size, outer * width + column, example * width + column, count, attempt
+@staged
+def _add_chunks(call: Call, size: Columns, first: Chunk, column: Value) -> None:
+    """Leaves a unit's sums in its first chunk, and stores each example's parameter gradients."""
+    count, zeros = _count(first, column), steps.zeros(call, column, DOUBLE)
+
+    def add_example(example: Value, totals: Any) -> Any:
+        def add_chunk(part: Value, sums: Any) -> Any:
+            number = first.number + example * size.example_chunks + part
+            return steps.add(sums, _read(call, size, number, column, count))
+
+        sums = repeat(size.example_chunks, add_chunk, zeros)
+        if not call.measures:
+            at = (first.example + example) * size.width + column
+            steps.store(
+                (call.results.dscale, call.results.dbias), at, count, (sums.dscale, sums.dbias)
             )
-            sums = sweep(
-                gather,
-                call,
-                row * width + column,
-                width,
-                whole,
-                rows - whole,
-                count,
-                context,
-                no_sums(call, row),
-            )
-            _deposit(call, size, chunk, column, count, sums)
+        return steps.add(totals, sums)
+
+    _write(call, size, first.number, column, count, repeat(size.examples, add_example, zeros))
 
 
-@loop
-def _emit_chunk(call: Any, size: Any, unit: int, index: int) -> None:
-    outer, example, _, top, bottom, left, right = _locate(size, unit, index)
-    width = size.width
-    for row in range(top, bottom, BLOCK):
-        rows = min(BLOCK, bottom - row)
-        for column in range(left, right, LANES):
-            count = min(LANES, right - column)
-            whole = rows if count == LANES else 0
-            context = _context(
-                call, size, outer * width + column, example * width + column, count, None
-            )
-            sweep(
-                emit, call, row * width + column, width, whole, rows - whole, count, context, None
-            )
+@staged
+def _pool_group(call: Call, size: Columns, first: Chunk, start: Value) -> None:
+    """Gives each column of a statistic the sums of all of them."""
+    channels = divmod(size.width, size.repeats)[0]
+
+    def each_column(step: Any, state: Any) -> Any:
+        def each_member(copy: Value, state: Any) -> Any:
+            head = start + copy * channels
+            return repeat(size.group, lambda member, state: step(head + member, state), state)
+
+        return repeat(size.repeats, each_member, state)
+
+    place = (call, size, first.number)
+    zeros = jax.tree.map(lambda _: start.constant(0, DOUBLE), steps.zeros(call, start))
+    totals = each_column(lambda at, sums: steps.add(sums, _read(*place, at, SCALAR)), zeros)
+    each_column(lambda at, _: _write(*place, at, SCALAR, totals), None)
 
 
-@loop
-def _pool_groups(call: Any, size: Any, chunk: int, left: int, right: int) -> None:
-    """Gives each column the sums of all the columns of its statistic."""
-    channels = size.width // size.repeats
-    for group in range(left // size.group, min(right, channels) // size.group):
-        first = group * size.group
-        total = _peek(call, size, chunk, first, None)
-        for repeat in range(size.repeats):
-            for member in range(1 if repeat == 0 else 0, size.group):
-                total = _peek(call, size, chunk, first + repeat * channels + member, total)
-        for repeat in range(size.repeats):
-            for member in range(size.group):
-                _poke(call, size, chunk, first + repeat * channels + member, total)
-
-
-@loop
-def _settle_unit(call: Any, size: Any, unit: int, attempt: int) -> bool:
-    outer, _, first, _, _, left, right = _locate(size, unit, 0)
-    for example in range(size.examples):
-        head = first + example * size.example_chunks
-        for column in range(left, right, LANES):
-            count = min(LANES, right - column)
-            for chunk in range(head + 1, head + size.example_chunks):
-                _deposit(
-                    call, size, head, column, count, _withdraw(call, size, chunk, column, count)
-                )
-            _store_gradients(call, size, outer * size.examples + example, head, column, count)
-            if example > 0:
-                _deposit(
-                    call, size, first, column, count, _withdraw(call, size, head, column, count)
-                )
-    if size.group > 1 or size.repeats > 1:
-        _pool_groups(call, size, first, left, right)
-    again = False
-    for column in range(left, right, LANES):
-        count = min(LANES, right - column)
-        again |= _settle_vector(
-            call, size, first, column, outer * size.width + column, count, attempt
-        )
-    return again
+@staged
+def _settle(call: Call, size: Columns, first: Chunk, column: Value, attempt: Value) -> Any:
+    count, members = _count(first, column), size.examples * size.rows * size.repeats * size.group
+    totals = _read(call, size, first.number, column, count)
+    return steps.settle(call, first.outer * size.width + column, count, totals, members, attempt)
 
 
 @loop
 def task(call: Any, size: Any, stage: int, index: int) -> bool:
-    """Runs one stage of one chunk or unit. `Stage` says which."""
-    unit, chunk = divmod(index, size.chunks)
-    attempt = stage & 1
+    """Runs one stage of one chunk, or settles the unit of which it is the first."""
+    unit, part = divmod(index, size.chunks)
+    # Emitting runs backwards, to start with the rows that are still in the cache.
+    chunk = _locate(size, unit, size.chunks - 1 - part if stage == _EMIT else part)
+    attempt, again = stage & 1, False
     if stage == _EMIT:
-        # Backwards, to start with the rows that are still in the cache.
-        _emit_chunk(call, size, unit, size.chunks - 1 - chunk)
-    elif _gathers(call):
-        if stage >= _SETTLE:
-            return _settle_unit(call, size, unit, attempt)
-        _gather_chunk(call, size, unit, chunk, attempt)
-    return False
+        for row in range(chunk.top, chunk.bottom):
+            for column in range(chunk.left, chunk.right, LANES):
+                _emit(call, size, chunk, row, column)
+    elif stage < _SETTLE:
+        for column in range(chunk.left, chunk.right, LANES):
+            _clear(call, size, chunk, column)
+        for row in range(chunk.top, chunk.bottom, _STRIP):
+            for column in range(chunk.left, chunk.right, LANES):
+                _gather(call, size, chunk, row, column, attempt)
+    else:
+        for column in range(chunk.left, chunk.right, LANES):
+            _add_chunks(call, size, chunk, column)
+        if size.group > 1 or size.repeats > 1:
+            right = min(chunk.right, size.width // size.repeats)
+            for group in range(chunk.left // size.group, right // size.group):
+                _pool_group(call, size, chunk, group * size.group)
+        for column in range(chunk.left, chunk.right, LANES):
+            again |= _settle(call, size, chunk, column, attempt)
+    return again

@@ -8,9 +8,9 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, staged
+from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, on_stack, staged
 from jaxnorm._backends.numba.kernels.steps import Call
-from jaxnorm._backends.numba.plan import Variant
+from jaxnorm._backends.numba.sizes import Schedule, Variant
 
 
 def field(address: Value, struct: Any, *path: str) -> tuple[Value, ir.Type]:
@@ -31,21 +31,16 @@ def write(address: Value, struct: Any, **values: Any) -> None:
         address.emit("store", value if isinstance(value, Value) else kind(value), pointer)
 
 
-def on_stack(anchor: Value, struct: Any) -> Value:
-    with anchor.builder.goto_entry_block():
-        words = anchor.emit("alloca", ir.ArrayType(INT64, ctypes.sizeof(struct) // 8))
-    return anchor.emit("ptrtoint", words, INT64)
-
-
 def _item(array: Value, index: int) -> Value:
     return read(array + 8 * index, ctypes.c_int64)
 
 
 def sizes(frame: Value, record: Any) -> Any:
-    """The call's one attribute, as a record of integers."""
+    """One of the two records of integers in the call's only attribute."""
     attribute = _item(read(frame, abi.CallFrame, "attrs", "attrs"), 0)
     data = read(attribute, abi.Array, "data")
-    return record(*(_item(data, index) for index in range(len(record._fields))))
+    first = 0 if record is Schedule else len(Schedule._fields)
+    return record(*(_item(data, first + index) for index in range(len(record._fields))))
 
 
 def unpack(frame: Value, variant: Variant) -> Call:
@@ -64,14 +59,15 @@ def unpack(frame: Value, variant: Variant) -> Call:
     results, scratch = buffers(
         "rets", (variant.results, "float64" if variant.has_scratch else None)
     )
-    return Call(buffers("args", variant.inputs), results, scratch, variant)
+    streams = sizes(frame, Schedule).streams > 0
+    return Call(buffers("args", variant.inputs), results, scratch, streams, variant)
 
 
 @staged
 def answer_handshake(frame: Value) -> Value:
     """Tells whether XLA only asks for the handler's version, and if so gives it."""
     builder, extension = frame.builder, read(frame, abi.CallFrame, "extension_start")
-    asked = on_stack(frame, ctypes.c_int64)
+    asked = on_stack(frame, 8)
     builder.store(INT64(0), field(asked, ctypes.c_int64)[0].value)
     with builder.if_then((extension > 0).value):
         is_metadata = read(extension, abi.Extension, "type") == abi.EXTENSION_METADATA
@@ -89,7 +85,7 @@ def call_api(frame: Value, name: str, struct: Any, **values: Any) -> Value:
     """Calls a function of XLA's, and tells whether it succeeded."""
 
     def invoke(name: str, struct: Any, **values: Any) -> Value:
-        arguments = on_stack(frame, struct)
+        arguments = on_stack(frame, ctypes.sizeof(struct))
         write(arguments, struct, struct_size=ctypes.sizeof(struct), extension_start=0, **values)
         address = read(read(frame, abi.CallFrame, "api"), abi.Api, f"XLA_FFI_{name}")
         function = frame.emit("inttoptr", address, ir.FunctionType(INT64, [INT64]).as_pointer())

@@ -31,7 +31,7 @@ def where(condition: Value, chosen: Any, other: Any) -> Value:
     return condition.emit("select", condition, chosen.spread(condition), other.spread(condition))
 
 
-def clip(value: Value, low: float, high: float) -> Value:
+def clip(value: Value, low: Any, high: Any) -> Value:
     value = where(value < low, low, value)
     return where(value > high, high, value)
 

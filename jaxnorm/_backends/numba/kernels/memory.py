@@ -1,11 +1,13 @@
 """Loads and stores of scalars and vectors, in any of the storage dtypes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from llvmlite import ir
 
+from jaxnorm._backends.numba import machine
 from jaxnorm._backends.numba.kernels import lanes
 from jaxnorm._backends.numba.kernels.staging import (
     BYTE,
@@ -13,10 +15,12 @@ from jaxnorm._backends.numba.kernels.staging import (
     FLOAT,
     INT16,
     INT32,
+    INT64,
     Value,
+    choose,
     element_type,
 )
-from jaxnorm._backends.numba.plan import LANES
+from jaxnorm._backends.numba.sizes import LANES
 
 STORAGE = {
     "bool": BYTE,
@@ -33,6 +37,22 @@ SCALAR = "scalar"
 def first_lanes(count: Value) -> Value:
     kind = ir.VectorType(INT32, LANES)
     return Value(count.builder, kind(list(range(LANES)))) < count.emit("trunc", count, INT32)
+
+
+def _whole_or_part(count: Any, whole: Callable[[], Any], part: Callable[[], Any]) -> Any:
+    if not isinstance(count, Value):
+        return whole()
+    # Masked access is as fast as any with AVX-512, and slow elsewhere.
+    return part() if machine.has("avx512bw") else choose(count == LANES, whole, part)
+
+
+def _stream(value: Value, pointer: Value, alignment: int) -> None:
+    """A store that neither reads the line first nor keeps it in the cache."""
+    builder = value.builder
+    store = builder.store(value.value, pointer.value, align=alignment)
+    store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+    # Or LLVM merges this store with the plain one on the other branch, and drops the hint.
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
 def _to_bfloat16(value: Value) -> Value:
@@ -55,12 +75,16 @@ class Buffer:
     def load(self, at: Value, count: Any) -> Value:
         element = STORAGE[self.dtype]
         pointer, vector = self._locate(at, count), ir.VectorType(element, LANES)
-        if isinstance(count, Value):
+
+        def whole() -> Value:
+            return at.emit("load", pointer, typ=element if count is SCALAR else vector, align=1)
+
+        def part() -> Value:
             name = f"llvm.masked.load.{lanes.suffix(vector)}.p0"
-            aligned, zero = at.constant(1, INT32), at.constant(0, vector)
-            value = at.call(name, vector, pointer, aligned, first_lanes(count), zero)
-        else:
-            value = at.emit("load", pointer, typ=element if count is SCALAR else vector, align=1)
+            unaligned, zero = at.constant(1, INT32), at.constant(0, vector)
+            return at.call(name, vector, pointer, unaligned, first_lanes(count), zero)
+
+        value = _whole_or_part(count, whole, part)
         if self.dtype == "bool":
             return value > 0
         if self.dtype == "bfloat16":
@@ -68,7 +92,7 @@ class Buffer:
             return value.emit("bitcast", bits, value.shaped(FLOAT))
         return value.emit("fpext", value, value.shaped(FLOAT)) if self.dtype == "float16" else value
 
-    def store(self, at: Value, count: Any, value: Value) -> None:
+    def store(self, at: Value, count: Any, value: Value, streams: Value | None = None) -> None:
         value = lanes.convert(value, DOUBLE if self.dtype == "float64" else FLOAT)
         if self.dtype == "bfloat16":
             value = _to_bfloat16(value)
@@ -77,16 +101,25 @@ class Buffer:
         if count is not SCALAR:
             value = value.spread(at.constant(0, ir.VectorType(element_type(value.type), LANES)))
         pointer = self._locate(at, count)
-        if isinstance(count, Value):
-            name = f"llvm.masked.store.{lanes.suffix(value.type)}.p0"
-            at.call(name, ir.VoidType(), value, pointer, at.constant(1, INT32), first_lanes(count))
-        else:
+
+        def whole() -> None:
             at.emit("store", value, pointer, align=1)
 
-    def prefetch(self, at: Value, write: bool = False) -> None:
+        def part() -> None:
+            name = f"llvm.masked.store.{lanes.suffix(value.type)}.p0"
+            at.call(name, ir.VoidType(), value, pointer, at.constant(1, INT32), first_lanes(count))
+
+        if streams is None or count is not None:
+            _whole_or_part(count, whole, part)
+        else:
+            size = LANES * jax.numpy.dtype(self.dtype).itemsize
+            aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
+            choose(streams & aligned, lambda: _stream(value, pointer, size), whole)
+
+    def prefetch(self, at: Value) -> None:
         """A hint, which may point past the end."""
         pointer = at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])
-        options = (at.constant(number, INT32) for number in (write, 3, 1))
+        options = (at.constant(number, INT32) for number in (0, 3, 1))
         at.call("llvm.prefetch.p0", ir.VoidType(), pointer, *options)
 
     def _locate(self, at: Value, count: Any) -> Value:

@@ -1,126 +1,190 @@
 """Statistics along contiguous runs: layer and RMS norm, and all norms with channels first.
 
-A task takes whole statistics through all three phases, so x is read from memory once.
+A few statistics at a time go through all three phases, so x is read from memory once, and their
+divisions and square roots share one vector.
 """
 
 import operator
 from typing import Any
 
 import jax
+from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import lanes, steps
-from jaxnorm._backends.numba.kernels.memory import SCALAR
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, staged
-from jaxnorm._backends.numba.kernels.steps import Call, Context, emit, gather, no_sums, sweep
-from jaxnorm._backends.numba.plan import BLOCK, LANES, Rows
+from jaxnorm._backends.numba.kernels.memory import SCALAR, Buffer
+from jaxnorm._backends.numba.kernels.staging import (
+    DOUBLE,
+    POINTER,
+    Value,
+    loop,
+    on_stack,
+    repeat,
+    staged,
+)
+from jaxnorm._backends.numba.kernels.steps import Call, Context, Span
+from jaxnorm._backends.numba.sizes import BLOCK, LANES, STRETCH, Rows, Stage
+
+_FINISH = int(Stage.FINISH)
+_BLOCK_BITS, _LANE_BITS = (BLOCK * LANES).bit_length() - 1, LANES.bit_length() - 1
 
 
-@staged
-def _is_wide(call: Call) -> bool:
-    return call.variant.layout == "wide rows"
+def _run_of(start: Value, length: Value) -> Span:
+    rest = length & (LANES - 1)
+    return Span(start, LANES, length >> _LANE_BITS, (rest + (LANES - 1)) >> _LANE_BITS, rest)
 
 
-@staged
-def _context(
+def _over_pieces(
     call: Call,
     size: Rows,
-    row: Value,
-    piece: Value,
-    parameters: Value,
-    partials: Value,
+    outer: Value,
+    index: Value,
+    partials: Value | None,
     attempt: Value | None,
-) -> Context:
-    ahead, start = size.row_stride * size.width, piece * size.width
+    body: Any,
+    state: Any,
+) -> Any:
+    """Runs `state = body(piece, context, state)` over the pieces of one statistic."""
+    row = outer * size.middle * size.inner + index
+    first = outer * size.outer_stride + index * size.row_stride
+    ahead = size.batch * size.row_stride * size.width
     if call.variant.layout == "wide rows":
+        column = (divmod(index, size.inner)[1] - first) * size.width
+        parameters = outer * size.inner * size.width + column
         arrays = steps.constants(call, row, None, SCALAR, attempt)
-        return Context(arrays, ahead, parameters - start, partials - start)
-    return Context(steps.constants(call, row, piece, SCALAR, attempt), ahead)
+        return body(
+            first,
+            Context(arrays, ahead, parameters, None if partials is None else partials + column),
+            state,
+        )
+
+    def step(number: Value, state: Any) -> Any:
+        piece = first + number * size.piece_stride
+        return body(
+            piece, Context(steps.constants(call, row, piece, SCALAR, attempt), ahead), state
+        )
+
+    return repeat(size.pieces, step, state)
 
 
 @staged
-def _no_totals(call: Call, any_value: Value) -> Any:
-    return steps.zeros(call, any_value, DOUBLE)
+def _new_stash(call: Call, anchor: Value) -> Any:
+    """Room for the totals of a vector's worth of statistics."""
+
+    def allocate(_: Value) -> Buffer:
+        return Buffer(
+            anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER), None, "float64"
+        )
+
+    return jax.tree.map(allocate, steps.zeros(call, anchor))
 
 
 @staged
-def _add(totals: Any, sums: Any) -> Any:
-    return jax.tree.map(
-        operator.add, totals, jax.tree.map(lambda s: lanes.convert(s, DOUBLE), sums)
-    )
+def _gather(
+    call: Call,
+    size: Rows,
+    outer: Value,
+    index: Value,
+    partials: Value,
+    attempt: Value,
+    stash: Any,
+    slot: Value,
+) -> None:
+    """Stashes one statistic's totals."""
+
+    def gather_piece(piece: Value, context: Context, totals: Any) -> Any:
+        def gather_block(block: Value, totals: Any) -> Any:
+            done = block << _BLOCK_BITS
+            length = lanes.clip(size.width - done, 0, BLOCK * LANES)
+            return steps.add(
+                totals, steps.gather(call, _run_of(piece * size.width + done, length), context)
+            )
+
+        totals = repeat((size.width + (BLOCK * LANES - 1)) >> _BLOCK_BITS, gather_block, totals)
+        if call.measures or call.variant.layout == "wide rows":
+            return totals
+        # The piece has a scale and a bias of its own.
+        own = jax.tree.map(lanes.add_lanes, (totals.dscale, totals.dbias))
+        steps.store((call.results.dscale, call.results.dbias), piece, SCALAR, own)
+        return zeros._replace(sums=totals.sums)
+
+    zeros = steps.zeros(call, index, DOUBLE)
+    totals = _over_pieces(call, size, outer, index, partials, attempt, gather_piece, zeros)
+    steps.store(stash, slot, SCALAR, jax.tree.map(lanes.add_lanes, totals))
 
 
 @staged
-def _close_piece(call: Call, piece: Value, totals: Any) -> Any:
-    """Stores the gradients of a piece's own scale and bias, and starts them afresh."""
-    if call.measures or call.variant.layout == "wide rows":
-        return totals
-    own = jax.tree.map(lanes.add_lanes, (totals.dscale, totals.dbias))
-    steps.store((call.results.dscale, call.results.dbias), piece, SCALAR, own)
-    return steps.zeros(call, piece, DOUBLE)._replace(sums=totals.sums)
+def _settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, stash: Any) -> Any:
+    totals = steps.each_buffer(lambda buffer: buffer.load(row.constant(0), count), stash)
+    return steps.settle(call, row, count, totals, size.pieces * size.width, attempt)
 
 
 @staged
-def _settle(call: Call, size: Rows, row: Value, totals: Any, attempt: Value) -> Any:
-    totals = jax.tree.map(lanes.add_lanes, totals)
-    return steps.settle(call, row, SCALAR, totals, size.pieces * size.width, attempt)
+def _emit(call: Call, size: Rows, outer: Value, index: Value) -> None:
+    def emit_piece(piece: Value, context: Context, _: None) -> None:
+        steps.emit(call, _run_of(piece * size.width, size.width), context)
+
+    _over_pieces(call, size, outer, index, None, None, emit_piece, None)
 
 
 @staged
-def _carry(call: Call, at: Value, count: Value | None, distance: Value | None, _: None) -> None:
-    """Clears a vector of partial gradients, after adding it to the one `distance` before it."""
+def _clear_partials(call: Call, start: Value, length: Value, distance: Value | None) -> None:
+    """Clears partial gradients, after adding them to those `distance` before them."""
     buffers = (call.results.dscale, call.results.dbias)
-    if distance is not None:
-        both = (call.load(buffers, where, count) for where in (at - distance, at))
-        steps.store(buffers, at - distance, count, jax.tree.map(operator.add, *both))
-    steps.store(buffers, at, count, (at.constant(0, call.compute),) * 2)
+
+    def step(at: Value, count: Value | None, _: None) -> None:
+        if distance is not None:
+            both = (call.load(buffers, where, count) for where in (at - distance, at))
+            steps.store(buffers, at - distance, count, jax.tree.map(operator.add, *both))
+        steps.store(buffers, at, count, (at.constant(0, call.compute),) * 2)
+
+    if call.variant.layout == "wide rows":
+        steps.sweep(_run_of(start, length), step)
 
 
-@loop
-def _along(step: Any, call: Any, at: int, length: int, context: Any, state: Any) -> Any:
-    rest = length & (LANES - 1)
-    return sweep(step, call, at, LANES, length >> 4, min(rest, 1), rest, context, state)
+@staged
+def _add_slabs(call: Call, size: Rows, index: Value) -> None:
+    """Leaves one stretch of the parameter gradients in the first slab's partial sums."""
+    buffers, span = (call.results.dscale, call.results.dbias), size.inner * size.width
+    outer, stretch = divmod(index, divmod(span + (STRETCH - 1), span.constant(STRETCH))[0])
 
+    def step(at: Value, count: Value | None, _: None) -> None:
+        def add_slab(slab: Value, totals: Any) -> Any:
+            return steps.add(totals, call.load(buffers, at + slab * size.levels * span, count))
 
-@loop
-def _row(call: Any, size: Any, row: int, first: int, parameters: int, partials: int) -> None:
-    pieces = 1 if _is_wide(call) else size.pieces
-    for attempt in range(2):
-        totals = _no_totals(call, row)
-        for index in range(pieces):
-            piece = first + index * size.piece_stride
-            context = _context(call, size, row, piece, parameters, partials, attempt)
-            for start in range(0, size.width, BLOCK * LANES):
-                at, length = piece * size.width + start, min(BLOCK * LANES, size.width - start)
-                totals = _add(totals, _along(gather, call, at, length, context, no_sums(call, at)))
-            totals = _close_piece(call, piece, totals)
-        if not _settle(call, size, row, totals, attempt):
-            break
-    for index in range(pieces):
-        piece = first + index * size.piece_stride
-        settled = _context(call, size, row, piece, parameters, partials, None)
-        _along(emit, call, piece * size.width, size.width, settled, None)
+        zeros = steps.each_buffer(lambda _: at.constant(0, ir.VectorType(DOUBLE, LANES)), buffers)
+        steps.store(buffers, at, count, repeat(size.slabs, add_slab, zeros))
+
+    if call.variant.layout == "wide rows":
+        start = outer * size.slabs * size.levels * span + stretch * STRETCH
+        steps.sweep(_run_of(start, lanes.clip(span - stretch * STRETCH, 0, STRETCH)), step)
 
 
 @loop
 def task(call: Any, size: Any, stage: int, unit: int) -> bool:
-    """Runs one slab of rows that share their parameters."""
+    """Runs one slab of rows that share their parameters, or adds up what the slabs left."""
+    if stage == _FINISH:
+        _add_slabs(call, size, unit)
+        return False
     outer, slab = divmod(unit, size.slabs)
     first = slab * size.slab_rows
     last = min(first + size.slab_rows, size.middle)
-    span = size.inner * size.width
+    stash, span = _new_stash(call, unit), size.inner * size.width
     # Parameter gradients are summed over a block of rows, then over blocks, to keep sums short.
     slab_sums = unit * size.levels * span
-    if _is_wide(call):
-        _along(_carry, call, slab_sums, size.levels * span, None, None)
+    _clear_partials(call, slab_sums, size.levels * span, None)
     for block in range(first, last, BLOCK):
         sums = slab_sums if block == first else slab_sums + span
-        for middle in range(block, min(block + BLOCK, last)):
-            for inner in range(size.inner):
-                index = middle * size.inner + inner
-                row = outer * size.middle * size.inner + index
-                piece = outer * size.outer_stride + index * size.row_stride
-                column = inner * size.width
-                _row(call, size, row, piece, outer * span + column, sums + column)
-        if _is_wide(call) and block != first:
-            _along(_carry, call, sums, span, span, None)
+        head, end = block * size.inner, min(block + BLOCK, last) * size.inner
+        while head < end:
+            count, row = min(size.batch, end - head), outer * size.middle * size.inner + head
+            for attempt in range(2):
+                for slot in range(count):
+                    _gather(call, size, outer, head + slot, sums, attempt, stash, slot)
+                if not _settle(call, size, row, count, attempt, stash):
+                    break
+            for slot in range(count):
+                _emit(call, size, outer, head + slot)
+            head += count
+        if block != first:
+            _clear_partials(call, sums, span, span)
     return False

@@ -97,11 +97,62 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__ = _comparison("==")  # type: ignore[assignment]
 
+    def __divmod__(self, other: "Value") -> tuple["Value", "Value"]:
+        return self.emit("udiv", self, other), self.emit("urem", self, other)
+
     def __neg__(self) -> "Value":
         return self.emit("fneg", self)
 
     def __bool__(self) -> bool:
         raise TypeError("A Value is not known until the kernel runs.")
+
+
+def on_stack(anchor: Value, size: int) -> Value:
+    """The address of `size` bytes that last as long as the function that `anchor` is in."""
+    with anchor.builder.goto_entry_block():
+        words = anchor.emit("alloca", ir.ArrayType(INT64, size // 8))
+    return anchor.emit("ptrtoint", words, INT64)
+
+
+def repeat(count: Value, body: Callable[[Value, Any], Any], state: Any) -> Any:
+    """`for index in range(count): state = body(index, state)`, for a pytree of `Value`s.
+
+    The loop is never unrolled: its trip count is often too small to repay that.
+    """
+    builder, before = count.builder, count.builder.block
+    head, inside, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    initial, tree = jax.tree.flatten((count.constant(0), state))
+    carried = [count.emit("phi", leaf.type) for leaf in initial]
+    index, state = jax.tree.unflatten(tree, carried)
+    builder.cbranch((index < count).value, inside, after)
+    builder.position_at_end(inside)
+    following = jax.tree.leaves((index + 1, body(index, state)))
+    for phi, first, later in zip(carried, initial, following, strict=True):
+        phi.value.add_incoming(first.value, before)
+        phi.value.add_incoming(later.value, builder.block)
+    module = builder.module
+    hints = module.add_metadata([head.name + builder.function.name])
+    hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
+    builder.branch(head).set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+    return state
+
+
+def choose(condition: Value, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    """`chosen() if condition else other()`, where both give a `Value` or both give `None`."""
+    builder, ends = condition.builder, []
+    with builder.if_else(condition.value) as branches:
+        for branch, function in zip(branches, (chosen, other), strict=True):
+            with branch:
+                ends.append((function(), builder.block))
+    if ends[0][0] is None:
+        return None
+    merged = condition.emit("phi", ends[0][0].type)
+    for value, block in ends:
+        merged.value.add_incoming(value.value, block)
+    return merged
 
 
 class _Bundle(types.Type):

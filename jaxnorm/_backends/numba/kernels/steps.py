@@ -5,6 +5,7 @@ statistic, and emit results element by element. A variant leaves out the phases 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from llvmlite import ir
 from jaxnorm._backends.numba.kernels import lanes, memory
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, staged
-from jaxnorm._backends.numba.plan import LANES, Variant
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, repeat
+from jaxnorm._backends.numba.sizes import LANES, Variant
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Summary
 
@@ -27,6 +28,8 @@ class Call:
     inputs: Arrays
     results: Arrays
     scratch: Buffer | None
+    streams: Value
+    """Whether to write results past the cache."""
     variant: Variant = dataclasses.field(metadata={"static": True})
 
     @property
@@ -42,16 +45,22 @@ class Call:
         """With fixed statistics dx needs no sums, so one sweep does both."""
         return self.variant.problem.fixed and self.variant.gathers
 
+    @property
+    def emits_late(self) -> bool:
+        return not self.emits_early and any(
+            (self.results.y, self.results.dx, self.results.dresidual)
+        )
+
     def load(self, buffers: Any, at: Value, count: Any) -> Any:
         def load(buffer: Buffer) -> Value:
             value = buffer.load(at, count)
             return value if buffer.dtype == "bool" else lanes.convert(value, self.compute)
 
-        return jax.tree.map(load, buffers, is_leaf=_is_buffer)
+        return each_buffer(load, buffers)
 
 
-def _is_buffer(node: Any) -> bool:
-    return isinstance(node, Buffer)
+def each_buffer(function: Callable[[Buffer], Any], buffers: Any) -> Any:
+    return jax.tree.map(function, buffers, is_leaf=lambda node: isinstance(node, Buffer))
 
 
 def store(buffers: Any, at: Value, count: Any, values: Any) -> None:
@@ -61,7 +70,17 @@ def store(buffers: Any, at: Value, count: Any, values: Any) -> None:
         if buffer is not None:
             buffer.store(at, count, value)
 
-    jax.tree.map(store, buffers, values, is_leaf=lambda node: node is None or _is_buffer(node))
+    jax.tree.map(store, buffers, values, is_leaf=lambda node: isinstance(node, Buffer | None))
+
+
+class Span(NamedTuple):
+    """`whole` full vectors, then `partial` ones of `count` elements, all `stride` apart."""
+
+    start: Value
+    stride: Value | int
+    whole: Value
+    partial: Value
+    count: Value  # type: ignore[assignment]
 
 
 class Context(NamedTuple):
@@ -83,7 +102,9 @@ def constants(
     inputs, results = call.inputs, call.results
     statistics = call.load(inputs.statistics or results.statistics, statistic, count)
     if call.measures and attempt is not None and statistics.pivot is not None:
-        statistics = statistics._replace(pivot=lanes.where(attempt > 0, statistics.pivot, 0.0))
+        # Lanes that were fine repeat their first attempt, so no statistic depends on another.
+        again = (attempt > 0) & (statistics.weight < 0)
+        statistics = statistics._replace(pivot=lanes.where(again, statistics.pivot, 0.0))
     sums = None
     if attempt is None and not call.variant.problem.fixed:
         sums = call.load(inputs.sums or results.sums, statistic, count)
@@ -121,7 +142,7 @@ def _summed(call: Call, value: Any) -> Any:
     buffers = Arrays(sums=call.results.sums)
     if call.variant.layout != "wide rows":
         buffers = buffers._replace(dscale=call.results.dscale, dbias=call.results.dbias)
-    return jax.tree.map(lambda _: value, buffers, is_leaf=_is_buffer)
+    return each_buffer(lambda _: value, buffers)
 
 
 def zeros(call: Call, any_value: Value, element: ir.Type | None = None) -> Any:
@@ -129,9 +150,8 @@ def zeros(call: Call, any_value: Value, element: ir.Type | None = None) -> Any:
     return _summed(call, any_value.constant(0, ir.VectorType(element, LANES)))
 
 
-@staged
-def no_sums(call: Call, any_value: Value) -> Any:
-    return zeros(call, any_value)
+def add(totals: Any, sums: Any) -> Any:
+    return jax.tree.map(lambda total, part: total + lanes.convert(part, DOUBLE), totals, sums)
 
 
 def _powers(call: Call, at: Value, count: Any, context: Context) -> Powers:
@@ -157,12 +177,14 @@ def _summands(call: Call, at: Value, count: Any, context: Context) -> Arrays:
         store(buffers, where, count, tuple(map(formulas.plus, so_far, (terms.dscale, terms.dbias))))
     if call.emits_early:
         _store_gradients(call, at, count, arrays, pulled)
-    return terms
+    return terms._replace(sums=formulas.scaled(terms.sums, arrays.scale))
 
 
 def _store_gradients(call: Call, at: Value, count: Any, arrays: Arrays, pulled: Any) -> None:
     dx = formulas.input_gradient(xp, arrays, pulled, arrays.line)
-    store((call.results.dx, call.results.dresidual), at, count, (dx, pulled.dz))
+    for buffer, value in ((call.results.dx, dx), (call.results.dresidual, pulled.dz)):
+        if buffer is not None:
+            buffer.store(at, count, value, call.streams)
 
 
 def _prefetch(call: Call, at: Value) -> None:
@@ -172,41 +194,53 @@ def _prefetch(call: Call, at: Value) -> None:
             buffer.prefetch(at)
 
 
-@staged
-def gather(call: Call, at: Value, count: Value | None, context: Context, sums: Any) -> Any:
-    """Adds one vector's terms to the sums."""
-    if not call.variant.gathers:
-        return sums
-    if call.variant.layout == "columns":
+def sweep(span: Span, step: Callable[[Value, Value | None, Any], Any], state: Any = None) -> Any:
+    """Runs `state = step(at, count, state)` over the vectors of a span."""
+    start, stride, whole, partial, count = span
+    state = repeat(whole, lambda index, state: step(start + index * stride, None, state), state)
+    start += whole * stride
+    return repeat(partial, lambda index, state: step(start + index * stride, count, state), state)
+
+
+def gather(call: Call, span: Span, context: Context) -> Any:
+    """The sums over a span, lane by lane."""
+
+    def step(at: Value, count: Value | None, sums: Any) -> Any:
+        if call.variant.layout == "columns" or not call.emits_late:
+            _prefetch(call, at + context.ahead)
+        terms = (_powers if call.measures else _summands)(call, at, count, context)
+        inside = None if count is None else memory.first_lanes(count)
+
+        def include(total: Value | None, term: Value) -> Value | None:
+            return None if total is None else total + formulas.keep(xp, inside, term)
+
+        return jax.tree.map(include, sums, terms, is_leaf=lambda total: total is None)
+
+    sums = zeros(call, span.start)
+    return sweep(span, step, sums) if call.variant.gathers else sums
+
+
+def emit(call: Call, span: Span, context: Context) -> None:
+    """Writes y, or dx, over a span."""
+    problem = call.variant.problem
+
+    def step(at: Value, count: Value | None, _: None) -> None:
         _prefetch(call, at + context.ahead)
-    terms = (_powers if call.measures else _summands)(call, at, count, context)
-    inside = None if count is None else memory.first_lanes(count)
+        arrays = _elements(call, at, count, context)
+        if call.results.y is not None:
+            call.results.y.store(at, count, formulas.output(xp, problem, arrays), call.streams)
+        else:
+            _store_gradients(call, at, count, arrays, formulas.pull_back(xp, problem, arrays))
 
-    def add(total: Value | None, term: Value) -> Value | None:
-        return None if total is None else total + formulas.keep(xp, inside, term)
-
-    return jax.tree.map(add, sums, terms, is_leaf=lambda total: total is None)
-
-
-@staged
-def emit(call: Call, at: Value, count: Value | None, context: Context, _: None) -> None:
-    """Writes one vector of y, or of dx."""
-    problem, results = call.variant.problem, call.results
-    if call.emits_early or not (results.y or results.dx or results.dresidual):
-        return
-    _prefetch(call, at + context.ahead)
-    arrays = _elements(call, at, count, context)
-    if results.y is not None:
-        results.y.store(at, count, formulas.output(xp, problem, arrays))
-    else:
-        _store_gradients(call, at, count, arrays, formulas.pull_back(xp, problem, arrays))
+    if call.emits_late:
+        sweep(span, step)
 
 
 def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt: Value) -> Any:
     """Stores what a statistic's totals imply, and tells whether they must be gathered again.
 
     The first attempt sums about 0. Where the mean turns out so far from 0 that the variance would
-    lose its digits, the second sums about that mean.
+    lose its digits, the second sums about that mean. A negative weight asks for it.
     """
     problem, results = call.variant.problem, call.results
     if not call.measures:
@@ -217,36 +251,18 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
     shift, var = formulas.central_moments(xp, members, totals.first, totals.second)
     pivot, again = None, False
     if shift is not None:
-        again = lanes.any_lane(shift * shift > var * (16 if call.compute == DOUBLE else 1024))
+        far = (shift * shift > var * (16 if call.compute == DOUBLE else 1024)) & (attempt == 0)
+        again = lanes.any_lane(far)
         before = lanes.convert(constants(call, at, None, count, attempt).statistics.pivot, DOUBLE)
         pivot = lanes.convert(lanes.convert(before + shift, call.compute), DOUBLE)
         shift = (before - pivot) + shift
     epsilon = lanes.convert(call.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
     summary = Summary(pivot, shift, None, var, members)
-    store(results.statistics, at, count, formulas.standardizer(xp, problem, summary, epsilon))
+    statistics = formulas.standardizer(xp, problem, summary, epsilon)
+    if shift is not None:
+        statistics = statistics._replace(weight=lanes.where(far, -1.0, statistics.weight))
+    store(results.statistics, at, count, statistics)
     if results.summary is not None:
         unit = formulas.choose_unit(xp, problem, xp.sqrt(var), epsilon)
         store(results.summary, at, count, summary._replace(unit=unit, var=var / unit / unit))
     return again
-
-
-@loop
-def sweep(
-    step: Any,
-    call: Any,
-    at: int,
-    stride: int,
-    whole: int,
-    partial: int,
-    count: int,
-    context: Any,
-    state: Any,
-) -> Any:
-    """Steps over `whole` full vectors, then `partial` vectors of `count` elements."""
-    for _ in range(whole):
-        state = step(call, at, None, context, state)
-        at += stride
-    for _ in range(partial):
-        state = step(call, at, count, context, state)
-        at += stride
-    return state

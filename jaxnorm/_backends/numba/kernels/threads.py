@@ -11,11 +11,11 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
 from jaxnorm._backends.numba.kernels import ffi
-from jaxnorm._backends.numba.kernels.staging import INT32, INT64, Value, loop, staged
-from jaxnorm._backends.numba.plan import Schedule, Stage
+from jaxnorm._backends.numba.kernels.staging import INT32, INT64, Value, loop, on_stack, staged
+from jaxnorm._backends.numba.sizes import Schedule, Stage
 
 TASK_SYMBOL, WORK_SYMBOL = "jaxnorm_task", "jaxnorm_work"
-_GATHER, _SETTLE, _EMIT, _WHOLE = map(int, (Stage.GATHER, Stage.SETTLE, Stage.EMIT, Stage.WHOLE))
+_GATHER, _SETTLE, _EMIT, _WHOLE, _FINISH = map(int, Stage)
 _SPINS = 2000
 
 
@@ -104,7 +104,7 @@ def _schedule(frame: Value, job: Value) -> Value:
 
 @staged
 def _pool_size(frame: Value) -> Value:
-    count = ffi.on_stack(frame, ctypes.c_int64)
+    count = on_stack(frame, 8)
     known = ffi.call_api(frame, "ThreadPool_NumThreads", abi.NumThreads, num_threads=count)
     return frame.emit("select", known, ffi.read(count, ctypes.c_int64), INT64(1))
 
@@ -121,19 +121,18 @@ def _release(job: int) -> None:
 
 
 @loop
-def _run(frame: int, stage: int, first: int, last: int, chunks: int) -> None:
-    if stage != _WHOLE:
+def _run(frame: int, stage: int, first: int, last: int) -> None:
+    chunks = _read_schedule(frame).chunks
+    if stage != _WHOLE or chunks == 0:
         _task(frame, stage, first, last)
-    elif chunks == 0:
-        _task(frame, _WHOLE, first, last)
-    else:
-        for unit in range(first, last):
-            start = unit * chunks
-            for attempt in range(2):
-                _task(frame, _GATHER + attempt, start, start + chunks)
-                if not _task(frame, _SETTLE + attempt, start, start + 1):
-                    break
-            _task(frame, _EMIT, start, start + chunks)
+        return
+    for start in range(first, last):
+        start *= chunks
+        for attempt in range(2):
+            _task(frame, _GATHER + attempt, start, start + chunks)
+            if not _task(frame, _SETTLE + attempt, start, start + 1):
+                break
+        _task(frame, _EMIT, start, start + chunks)
 
 
 def work(job: int) -> int:
@@ -144,7 +143,7 @@ def work(job: int) -> int:
         if first >= end:
             break
         last, frame = min(first + grain, end), _fetch(job + _FRAME)
-        _run(frame, _fetch(job + _STAGE), first, last, _read_schedule(frame).chunks)
+        _run(frame, _fetch(job + _STAGE), first, last)
         _fetch_add(job + _LEFT, first - last)
     _release(job)
     return 0
@@ -155,7 +154,7 @@ def _share(frame: int, threads: int, stage: int, first: int, count: int, grain: 
     helpers = min(threads, (count + grain - 1) // grain) - 1
     job = _allocate(frame) if helpers > 0 else 0
     if job == 0:
-        _run(frame, stage, first, first + count, _read_schedule(frame).chunks)
+        _run(frame, stage, first, first + count)
         return
     # The caller owns the job twice: to work on it, and to wait for it.
     _describe(job, frame, stage, first, count, grain, helpers + 2)
@@ -175,11 +174,14 @@ def handle(frame: int) -> int:
     """XLA's entry point. Returns a null error."""
     if ffi.answer_handshake(frame):
         return 0
-    units, chunks, grain, most_threads = _read_schedule(frame)
-    threads = min(_pool_size(frame), most_threads) if most_threads > 1 else 1
+    plan = _read_schedule(frame)
+    units, chunks = plan.units, plan.chunks
+    threads = min(_pool_size(frame), plan.most_threads) if plan.most_threads > 1 else 1
     if units >= min(chunks, 4 * threads) or threads == 1:
         # One thread takes a unit through all its stages, and finds it in its own cache.
-        _share(frame, threads, _WHOLE, 0, units, grain)
+        _share(frame, threads, _WHOLE, 0, units, plan.grain)
+        if plan.finishing > 0:
+            _share(frame, threads, _FINISH, 0, plan.finishing, 1)
         return 0
     for unit in range(units):
         start = unit * chunks

@@ -1,0 +1,152 @@
+"""Counts passes over memory in programs compiled for an H100, with no GPU at hand.
+
+A pass reads or writes as many bytes as x has. The count is static: it adds up the operands and the
+results of every kernel, and knows nothing of caches. It needs JAX's CUDA plugin, and
+`JAX_PLATFORMS=cpu`.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from benchmarks import jax_contenders, timing
+from benchmarks.cases import Case
+
+_DEVICE = {
+    "name": '"NVIDIA H100 80GB HBM3"',
+    "cuda_compute_capability": "{ major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }",
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "l2_cache_size": 50 * 2**20,
+    "device_memory_size": 80 * 10**9,
+    "memory_bandwidth": 3352 * 10**9,
+    **{
+        f"block_dim_limit_{axis}": n for axis, n in {"x": 2**31 - 1, "y": 65535, "z": 65535}.items()
+    },
+    **{f"thread_dim_limit_{axis}": n for axis, n in {"x": 1024, "y": 1024, "z": 64}.items()},
+    **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
+    "dnn_version": '"9.12.0"',
+}
+_TARGET = (
+    f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in _DEVICE.items())} }} "
+    f'platform_name: "CUDA" device_description_str: {_DEVICE["name"]} '
+    "dnn_version_info { major: 9 minor: 12 }"
+)
+_FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+_LINE = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<operands>.*?)\)")
+
+
+def _case(layer: str, shape: tuple[int, ...], **options) -> Case:
+    return Case(options.get("activation", "plain"), layer, shape, "bfloat16", "bfloat16", **options)
+
+
+CASES = [
+    _case("batch", (64, 56, 56, 256)),
+    _case("batch", (64, 56, 56, 256), activation="relu"),
+    _case("layer", (8, 2048, 4096)),
+    _case("layer", (32, 512, 768)),
+    _case("rms", (8, 2048, 4096)),
+    _case("group", (16, 64, 64, 320)),
+    _case("group", (16, 64, 64, 320), activation="silu"),
+]
+
+
+class _Instruction(NamedTuple):
+    op: str
+    size: int
+    operands: list[str]
+    line: str
+
+
+def _bytes(types: str) -> int:
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
+    )
+
+
+def _computations(text: str) -> dict[str, dict[str, _Instruction]]:
+    found = {}
+    for entry, name, body in re.findall(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.S | re.M):
+        matches = ((_LINE.search(line), line) for line in body.splitlines())
+        found["ENTRY" if entry else name] = {
+            m["name"]: _Instruction(
+                m["op"], _bytes(m["type"]), re.findall(r"%([\w.-]+)", m["operands"]), line
+            )
+            for m, line in matches
+            if m
+        }
+    return found
+
+
+def _fraction_read(body: dict[str, _Instruction], name: str) -> float:
+    """Less than 1 where a fusion only takes slices of a value."""
+
+    def by(user: str) -> float:
+        if body[user].op == "slice":
+            return body[user].size / body[name].size
+        return (_fraction_read(body, user) or 1) if body[user].op in ("bitcast", "convert") else 1
+
+    return min(1, sum(by(user) for user in body if name in body[user].operands))
+
+
+def traffic(text: str) -> dict[str, float]:
+    """The bytes that each kernel of an optimized HLO module moves."""
+    computations = _computations(text)
+    entry, moved = computations["ENTRY"], {}
+    for name, kernel in entry.items():
+        fractions = [1.0] * len(kernel.operands)
+        if kernel.op == "slice":
+            fractions = [kernel.size / entry[kernel.operands[0]].size]
+        elif kernel.op == "fusion":
+            body = computations[re.search(r"calls=%([\w.-]+)", kernel.line)[1]]
+            for inner, instruction in body.items():
+                if number := re.search(r" parameter\((\d+)\)", instruction.line):
+                    fractions[int(number[1])] = _fraction_read(body, inner)
+        if kernel.op not in _FREE:
+            reads = zip(kernel.operands, fractions, strict=True)
+            moved[name] = kernel.size + sum(entry[operand].size * part for operand, part in reads)
+    return moved
+
+
+def compile_step(case: Case, forward: jax_contenders.Function) -> str:
+    """Forward and backward, with a barrier between them that stands for the rest of a network."""
+
+    def step(arrays, dy):
+        y, pull_back = jax.vjp(forward, arrays)
+        y, dy = jax.lax.optimization_barrier((y, dy))
+        return y, pull_back(dy)
+
+    (device,) = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology="1x1x1"
+    ).devices
+    placed = jax.sharding.SingleDeviceSharding(device)
+    x = jax.ShapeDtypeStruct(case.shape, case.dtype, sharding=placed)
+    vector = jax.ShapeDtypeStruct((case.channels,), jnp.float32, sharding=placed)
+    arrays = {"x": x, "scale": vector} | ({} if case.layer == "rms" else {"bias": vector})
+    return jax.jit(step).lower(arrays, x).compile().as_text()
+
+
+def passes(case: Case, forward: jax_contenders.Function) -> float:
+    size = math.prod(case.shape) * jnp.dtype(case.dtype).itemsize
+    return sum(traffic(compile_step(case, forward)).values()) / size
+
+
+if __name__ == "__main__":
+    timing.header("Passes, forward + backward", "jaxnorm", "Flax")
+    for case in CASES:
+        both = jax_contenders.function(case, None), jax_contenders.module(case, "linen", False)
+        timing.row([case, *(f"{passes(case, forward):.2f}" for forward in both)])

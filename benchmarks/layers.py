@@ -1,0 +1,100 @@
+"""Times single layers beside Flax, PyTorch and a plain stream over memory.
+
+Every figure but the first is a contender's time over jaxnorm's, so above 1 jaxnorm is faster.
+"""
+
+import argparse
+import statistics
+
+import jax
+import numpy as np
+
+from benchmarks import cases, jax_contenders, timing, torch_contenders
+from benchmarks.cases import Case
+
+
+def _contenders(case: Case, options: argparse.Namespace, backward: bool) -> dict:
+    arrays = jax_contenders.operands(case)
+    if options.interface == "function":
+        ours = jax_contenders.function(case, options.implementation)
+    else:
+        ours = jax_contenders.module(case, options.interface, True, options.implementation)
+    flax = jax_contenders.module(case, "nnx" if options.interface == "nnx" else "linen", False)
+    cotangent = jax.tree.map(
+        lambda y: jax.random.normal(jax.random.key(1), y.shape, y.dtype),
+        jax.eval_shape(ours, arrays),
+    )
+    found = {
+        name: jax_contenders.runner(forward, arrays, cotangent, backward, not options.eager)
+        for name, forward in {"jaxnorm": ours, "Flax": flax}.items()
+    }
+    found["PyTorch"] = torch_contenders.runner(case, arrays, cotangent, backward, False)
+    if options.torch_compile:
+        found["torch.compile"] = torch_contenders.runner(case, arrays, cotangent, backward, True)
+    _check_agreement(case, found)
+    return found | {"Stream": jax_contenders.stream(arrays["x"], backward)}
+
+
+def _check_agreement(case: Case, contenders: dict) -> None:
+    """The peers round intermediates to half precision, so this only catches a different job."""
+    tolerance = 0.1 if "16" in case.dtype else 1e-3
+    results = {
+        name: [torch_contenders.as_numpy(leaf) for leaf in jax.tree.leaves(run())]
+        for name, run in contenders.items()
+    }
+    for name, leaves in results.items():
+        for ours, theirs in zip(results["jaxnorm"], leaves, strict=True):
+            if "16" in case.dtype and "torch" in name.lower() and ours.shape != case.shape:
+                continue  # It sums parameter gradients in half precision, and is 10% off or more.
+            difference = np.linalg.norm(ours - theirs) / np.linalg.norm(ours)
+            if not difference <= tolerance:
+                raise SystemExit(f"{case}: {name} differs from jaxnorm by {difference:.1e}.")
+
+
+def main() -> None:
+    suites = cases.suites()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=[*suites, "drawn"], default=["core"])
+    parser.add_argument("--only", default="", help="time the cases whose line contains this")
+    parser.add_argument(
+        "--passes", nargs="+", choices=["forward", "both"], default=["forward", "both"]
+    )
+    parser.add_argument("--interface", choices=["function", "linen", "nnx"], default="function")
+    parser.add_argument("--implementation", choices=["xla", "numba", "autodiff"])
+    parser.add_argument("--eager", action="store_true", help="without jax.jit")
+    parser.add_argument("--torch-compile", action="store_true", help="needs a C++ compiler")
+    parser.add_argument("--default-allocator", action="store_true")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seed", type=int, default=0, help="for the drawn shapes")
+    options = parser.parse_args()
+    if not options.default_allocator:
+        timing.keep_freed_memory()
+    suites["drawn"] = cases.drawn(options.seed)
+    chosen = [
+        case
+        for name in options.suite
+        for case in suites[name]
+        if options.only in str(case)
+        and (options.interface == "function" or jax_contenders.has_module(case))
+    ]
+    if not chosen:
+        parser.error(f"no case of {options.suite} matches {options.only!r}")
+
+    peers = ["Flax", "PyTorch", *["torch.compile"] * options.torch_compile, "Stream"]
+    for passes in options.passes:
+        print("\nForward + backward\n" if passes == "both" else "\nForward\n")
+        timing.header("Case", "jaxnorm, ms", *peers)
+        ratios = []
+        for case in chosen:
+            with jax.enable_x64(case.dtype == "float64"):
+                times = timing.race(_contenders(case, options, passes == "both"), options.rounds)
+            ratios.append([times[peer] / times["jaxnorm"] for peer in peers])
+            timing.row([case, f"{times['jaxnorm'] * 1e3:.3f}", *(f"{r:.2f}" for r in ratios[-1])])
+        for title, summary in {"Geometric mean": statistics.geometric_mean, "Lowest": min}.items():
+            timing.row(
+                [title, "", *(f"{summary(column):.2f}" for column in zip(*ratios, strict=True))]
+            )
+
+
+if __name__ == "__main__":
+    main()

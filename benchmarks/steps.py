@@ -1,0 +1,56 @@
+"""Times whole gradient steps, since a kernel also stops XLA from fusing across it."""
+
+import argparse
+import time
+
+import jax
+
+from benchmarks import models, timing
+
+
+def _lower(model):
+    x = jax.random.normal(jax.random.key(0), model.shape)
+    variables = jax.jit(model.init)(jax.random.key(1), x)
+
+    def loss(parameters, x):
+        y, state = model.apply(variables | {"params": parameters}, x, mutable=["batch_stats"])
+        return (y**2).mean(), state
+
+    step = jax.jit(jax.grad(loss, has_aux=True))
+    return lambda: step.lower(variables["params"], x), (variables["params"], x)
+
+
+def _steps(rounds: int) -> None:
+    timing.header("Step, ms (temporary MB)", *models.STYLES, "Fused norm's time over Flax's")
+    for kind in (models.ResNet, models.Transformer, models.UNetBlock, models.MLP):
+        runs, memory = {}, {}
+        for style in models.STYLES:
+            lower, arguments = _lower(kind(style))
+            compiled = lower().compile()
+            runs[style] = lambda f=compiled, a=arguments: jax.block_until_ready(f(*a))
+            memory[style] = compiled.memory_analysis().temp_size_in_bytes
+        times = timing.race(runs, rounds)
+        cells = (f"{times[style] * 1e3:.1f} ({memory[style] / 1e6:.0f})" for style in models.STYLES)
+        share = (times["fused"] - times["none"]) / (times["Flax"] - times["none"])
+        timing.row([kind.__name__, *cells, f"{share:.2f}"])
+
+
+def _compilation() -> None:
+    def build(style):
+        lower, _ = _lower(models.MLP(style, depth=50))
+        jax.clear_caches()
+        start = time.perf_counter()
+        lower().compile()
+        return time.perf_counter() - start
+
+    flax, ours = map(min, zip(*((build("Flax"), build("swapped")) for _ in range(3)), strict=True))
+    print(f"\nTracing and compiling 50 layers: {ours:.2f} s, {ours / flax:.2f} of Flax's time.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+    timing.keep_freed_memory()
+    _steps(rounds)
+    _compilation()

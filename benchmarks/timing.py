@@ -1,0 +1,48 @@
+"""Interleaved timing, so that every contender meets the same machine."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_ARENA_MAX": "1",
+}
+_BURST_SECONDS = 0.012
+
+
+def keep_freed_memory() -> None:
+    """Restarts the process with glibc told to keep freed memory, or page faults swamp the times."""
+    if not _ALLOCATOR.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | _ALLOCATOR)
+
+
+def _burst(run: Callable[[], object]) -> float:
+    times, start = [], time.perf_counter()
+    while len(times) < 3 or time.perf_counter() - start < _BURST_SECONDS:
+        before = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - before)
+    # The first calls meet the previous contender's spinning threads and its data in the cache.
+    return statistics.median(times[len(times) // 2 :])
+
+
+def race(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each contender's seconds per call: the best of its bursts, which take turns."""
+    for run in contenders.values():
+        run()
+    results = [{name: _burst(run) for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: min(result[name] for result in results) for name in contenders}
+
+
+def row(cells: Iterable[object]) -> None:
+    """Prints a line of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*titles: str) -> None:
+    row(titles)
+    row(["---"] * len(titles))

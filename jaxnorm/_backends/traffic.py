@@ -1,0 +1,78 @@
+"""Shapes the XLA implementation so that an accelerator moves as little memory as it can."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+_STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
+"""Primes, which do not fall in step with image borders or attention heads."""
+
+
+class Shaping:
+    """The plain form of the three steps that `Frugal` changes."""
+
+    def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+        """The elements from which a pivot is chosen."""
+        return x
+
+    def copies(self, tree: Any, count: int) -> tuple[Any, ...]:
+        return (tree,) * count
+
+    def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+        return terms.sum(axes, keepdims=True)
+
+
+def _can_cut(x: jax.Array, axis: int) -> bool:
+    return isinstance(x.shape[axis], int) and jax.typeof(x).sharding.spec[x.ndim + axis] is None
+
+
+class Frugal(Shaping):
+    """Three passes over x forward and five backward."""
+
+    def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+        """Every k-th element of each statistic, k up to sqrt(n) or about 32, to save a pass.
+
+        The mean of such a sample lies within sqrt(k) standard deviations of the true one whatever
+        the data, and within one if a single outlier falls into it.
+        """
+        known = math.prod(x.shape[axis] for axis in axes if isinstance(x.shape[axis], int))
+        budget, index = min(math.isqrt(known), 35), [slice(None)] * x.ndim
+        for axis in sorted((a for a in axes if _can_cut(x, a)), key=lambda a: -x.shape[a]):
+            stride = next((k for k in _STRIDES if k <= min(budget, x.shape[axis])), 1)
+            index[axis], budget = slice(stride // 2, None, stride), budget // stride
+        return x[tuple(index)]
+
+    def copies(self, tree: Any, count: int) -> tuple[Any, ...]:
+        """Copies that XLA cannot tell are equal.
+
+        What is computed from x and one copy is then recomputed from the next, in registers. XLA
+        would rather compute it once, and pass it through memory in float32.
+        """
+        return lax.optimization_barrier((tree,) * count)
+
+    def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+        """Sums over the pixels of a batch of images in two stages.
+
+        One stage has too few outputs to fill a GPU, and XLA then leaves it unfused.
+        """
+        run = [axis for index, axis in enumerate(axes) if axis == axes[0] + index]
+        if (
+            not run
+            or run[0] == -terms.ndim
+            or run[-1] == -1
+            or not all(_can_cut(terms, a) for a in run)
+        ):
+            return super().sum(terms, axes)
+        before, after = terms.shape[: run[0]], terms.shape[run[-1] + 1 :]
+        length = math.prod(terms.shape[axis] for axis in run)
+        block = max((k for k in range(16, 257) if length % k == 0 and k < length), default=None)
+        if block is None:
+            return super().sum(terms, axes)
+        blocks = terms.reshape(*before, length // block, block, *after).sum(len(before) + 1)
+        blocks = lax.optimization_barrier(blocks).reshape(
+            *before, length // block, *[1] * (len(run) - 1), *after
+        )
+        return super().sum(blocks, axes)

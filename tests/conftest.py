@@ -1,0 +1,36 @@
+"""The tests run on whatever device JAX offers, under its strictest settings."""
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(params=["xla", "numba"])
+def implementation(request):
+    """A named implementation raises where it cannot serve, so a pass shows that it ran."""
+    if request.param == "numba" and jax.default_backend() != "cpu":
+        pytest.skip("the Numba kernels run on a CPU")
+    return request.param
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def float64(on_cpu):
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def lenient():
+    """JAX's default promotion, which Flax's own layers need."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
