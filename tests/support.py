@@ -35,6 +35,7 @@ def textbook(
     activation=None,
 ):
     """Plain two-pass jnp, for JAX to differentiate. Every array has the rank of x."""
+    x = jnp.asarray(x)
     where = None if mask is None else jnp.broadcast_to(mask, x.shape)
     if centered:
         x = x - jax.lax.stop_gradient(x.max(axes, keepdims=True, where=where, initial=-jnp.inf))

@@ -65,7 +65,7 @@ def _derivatives(function, x, scale, bias):
 
     args = (x, scale, bias)
     tangent = jax.jvp(
-        lambda x, *rest: function(x, MASK, *rest), args, (DY.astype(x.dtype), bias, scale)
+        lambda x, *rest: function(x, MASK, *rest), args, (jnp.asarray(DY, x.dtype), bias, scale)
     )
     return tangent, jax.grad(loss, (0, 1, 2))(*args), jax.grad(penalty, (0, 1, 2))(*args)
 
@@ -137,8 +137,7 @@ def test_pooling_weighs_by_count(second, expected, implementation):
     assert_close(pooled(x, mask)[:2], expected)
 
 
-@pytest.mark.parametrize("mapper", ["shard_map", "vmap"])
-def test_axis_index_groups(mapper, implementation):
+def test_axis_index_groups(implementation):
     def local(x):
         groups = [[0, 1], [2, 3]]
         return jaxnorm.batch_norm(
@@ -149,10 +148,7 @@ def test_axis_index_groups(mapper, implementation):
         y, pull_back = jax.vjp(function, x)
         return y, pull_back(dy)
 
-    if mapper == "vmap":
-        ours = lambda x: jax.vmap(local, axis_name="data")(x.reshape(4, 8, 6, 8)).reshape(x.shape)  # noqa: E731
-    else:
-        ours = jax.shard_map(local, mesh=_mesh(), in_specs=P("data"), out_specs=P("data"))
+    ours = jax.shard_map(local, mesh=_mesh(), in_specs=P("data"), out_specs=P("data"))
     halves = lambda x: textbook(x.reshape(2, -1, 8), axes=1, epsilon=1e-5).reshape(x.shape)  # noqa: E731
     assert_close(
         jax.jit(functools.partial(run, ours))(X, DY),

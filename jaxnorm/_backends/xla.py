@@ -6,13 +6,13 @@ Nothing here reshapes x, so every sharding of it survives.
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm._backends.traffic import Frugal, Shaping
+from jaxnorm._backends.shaping import Frugal, Precise, Shaping
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary, Sums, Value
 
@@ -47,7 +47,7 @@ reference = jax.jit(run, static_argnums=0, inline=True)
 """`run`, with a cache of its traces."""
 
 
-lowered_on_cpu: Callable[[Pass, Arrays], Arrays] = reference
+lowered_on_cpu = functools.partial(run, shaping=Precise())
 lowered_elsewhere = functools.partial(run, shaping=Frugal())
 
 
@@ -55,10 +55,10 @@ def result_types(request: Pass, arrays: Arrays) -> Arrays:
     return reference.trace(request, arrays).out_info
 
 
-def sum_to(value: jax.Array, shape: Sequence[int]) -> jax.Array:
+def sum_to(value: jax.Array, shape: Sequence[int], shaping: Shaping) -> jax.Array:
     """The transpose of broadcasting from `shape`, of the same rank."""
-    axes = [axis for axis, size in enumerate(shape) if size == 1 and value.shape[axis] != 1]
-    return value.sum(axes, keepdims=True) if axes else value
+    axes = [axis for axis in range(-value.ndim, 0) if shape[axis] == 1 and value.shape[axis] != 1]
+    return shaping.sum(value, axes)
 
 
 def add_skip(x: jax.Array, skip: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -101,6 +101,12 @@ def _backward(problem: Problem, given: Arrays, shaping: Shaping) -> Arrays:
         formulas.pull_back(xp, problem, arrays._replace(statistics=statistics))
         for statistics in shaping.copies(arrays.statistics, 3)
     )
+
+    def gradient_of(operand: Value, terms: jax.Array) -> Value:
+        return (
+            None if operand is None else sum_to(terms, operand.shape, shaping).astype(operand.dtype)
+        )
+
     results = Arrays()
     if given.dy is not None:
         # Summing first where the parameters are constant lets two sums over x serve for all four.
@@ -112,19 +118,15 @@ def _backward(problem: Problem, given: Arrays, shaping: Shaping) -> Arrays:
         )
         sums = formulas.scaled(Sums(plain.sums.plain, weighted.sums.weighted), arrays.scale)
         results = Arrays(
-            sums=jax.tree.map(lambda part: part.sum(problem.axes, keepdims=True), sums),
-            dscale=_gradient_of(given.scale, weighted.dscale),
-            dbias=_gradient_of(given.bias, plain.dbias),
-            dresidual=_gradient_of(given.residual, pulled.dz),
+            sums=jax.tree.map(lambda part: shaping.sum(part, problem.axes), sums),
+            dscale=gradient_of(given.scale, weighted.dscale),
+            dbias=gradient_of(given.bias, plain.dbias),
+            dresidual=gradient_of(given.residual, pulled.dz),
         )
     sums = Sums() if problem.fixed else given.sums or results.sums
     line = formulas.full_line(arrays.statistics, sums, arrays.line)
     dx = formulas.input_gradient(xp, arrays, pulled, line) + jnp.zeros_like(arrays.x)
     return results._replace(dx=dx.astype(given.x.dtype))
-
-
-def _gradient_of(operand: jax.Array | None, terms: jax.Array) -> jax.Array | None:
-    return None if operand is None else sum_to(terms, operand.shape).astype(operand.dtype)
 
 
 def _summarize(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:

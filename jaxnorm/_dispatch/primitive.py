@@ -35,7 +35,7 @@ def _flat(
 
 def _evaluate(*leaves: Any, **params: Any) -> Any:
     # Callers are jitted, so this is reached under `disable_jit` and `debug_nans` only.
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _bound(*leaves, **params)
 
 

@@ -148,7 +148,7 @@ def _operands(
     arrays = {name: array.astype(promote(array)) for name, array in given.items() if name != "mask"}
     for name, array in arrays.items():
         if name in ("residual", "skip"):
-            arrays[name] = jnp.broadcast_to(checks.per_element("residual", array, shape), shape)
+            arrays[name] = _spread_over(given["x"], checks.per_element("residual", array, shape))
         elif name != "x":
             arrays[name] = checks.per_feature(name, array, shape, geometry.features)
     if mask is not None:
@@ -161,6 +161,11 @@ def _operands(
     var = arrays.pop("var").real.astype(jnp.finfo(compute).dtype)
     mean, var = jnp.broadcast_arrays(mean, var)
     return Arrays(**arrays, summary=Summary(shift=mean, var=var))
+
+
+def _spread_over(x: jax.Array, array: jax.Array) -> jax.Array:
+    """Broadcasts straight to x's sharding, so that the gradient is summed before it is gathered."""
+    return array if array.shape == x.shape else array + jnp.zeros_like(x, array.dtype)
 
 
 def _split(array: jax.Array, axis: int, groups: Any) -> jax.Array:

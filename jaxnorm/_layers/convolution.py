@@ -73,8 +73,8 @@ def _convolve(layer: Any, x: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Ar
     channel, window = channel_axis(layer, x.shape), _window(layer)
     if x.shape[channel] != kernel.shape[-2] * layer.feature_group_count:
         raise InputError(
-            f"x of shape {x.shape} has {x.shape[channel]} channels along axis={layer.axis}, but the "
-            f"kernel takes {kernel.shape[-2] * layer.feature_group_count}. Check `axis`."
+            f"x of shape {x.shape} has {x.shape[channel]} channels along axis={layer.axis}, but "
+            f"the kernel takes {kernel.shape[-2] * layer.feature_group_count}. Check `axis`."
         )
     if layer.padding_mode not in ("constant", "reflect", "edge"):
         raise InputError(

@@ -34,7 +34,8 @@ def _call_wrapped(
 
 
 def _name(module: Any, path: Any) -> str:
-    return f"{module.layer_instance.name}/{jax.tree_util.keystr(tuple(path[1:]), simple=True, separator='/')}"
+    inner = jax.tree_util.keystr(tuple(path[1:]), simple=True, separator="/")
+    return f"{module.layer_instance.name}/{inner}"
 
 
 def _weight_norm(module: Any, path: Any, value: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Calls a kernel: flat buffers in, arrays of the shapes that XLA's implementation gives out."""
+"""Calls a kernel: buffers in its layout go in, and arrays shaped as XLA's would be come out."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from jaxnorm._backends import xla
 from jaxnorm._backends.numba import plan as plans
 from jaxnorm._backends.numba.plan import Plan
 from jaxnorm._backends.numba.sizes import Columns, Variant
+from jaxnorm._backends.shaping import Precise
 from jaxnorm._maths.problem import Arrays, Pass, Problem
 
 _PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
@@ -58,29 +59,35 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
     variant = make_variant(request, plan, arrays)
     shape = arrays.x.shape
 
+    # Arrays as large as x keep their shape: a reshape fused into a neighbour slows that down.
     def operand(name: str, array: jax.Array, dtype: str) -> jax.Array:
-        if name == "epsilon":
-            return array.reshape(1)
-        held = jnp.broadcast_to(array.astype(dtype), _held_shape(plan, name, shape))
-        return _repeat(plan, name, held).reshape(-1)
+        held = _held_shape(plan, name)
+        if held is None:
+            return array if name == "epsilon" else jnp.broadcast_to(array, shape)
+        return _repeat(plan, name, jnp.broadcast_to(array.astype(dtype), held))
 
     def buffer(name: str, dtype: str) -> jax.ShapeDtypeStruct:
-        length = math.prod(_held_shape(plan, name, shape)) * _copies(plan, name)
-        return jax.ShapeDtypeStruct((length,), dtype)
+        held = _held_shape(plan, name)
+        flat = shape if held is None else (math.prod(held) * _copies(plan, name),)
+        return jax.ShapeDtypeStruct(flat, dtype)
 
-    def result(name: str, flat: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
-        held = _collapse(plan, name, flat).reshape(_held_shape(plan, name, shape))
+    def result(name: str, array: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
+        held = _held_shape(plan, name)
+        if held is None:
+            return array
+        array = _collapse(plan, name, array).reshape(held)
         if name in _PER_PARAMETER:
-            return xla.sum_to(held, kind.shape).astype(kind.dtype)
-        return jax.lax.slice(held, (0,) * held.ndim, kind.shape)
+            return xla.sum_to(array, kind.shape, Precise()).astype(kind.dtype)
+        return jax.lax.slice(array, (0,) * array.ndim, kind.shape)
 
     buffers, tree = jax.tree.flatten(_by_field(buffer, variant.results))
     if variant.has_scratch:
-        # Room for four float64 sums per chunk and column. JAX may not have that dtype enabled.
+        # Room for four float64 sums per chunk and column. JAX may have that dtype switched off, and
+        # complex64 is as wide.
         sizes = plan.sizes
         assert isinstance(sizes, Columns)
         length = 4 * plan.schedule.units // sizes.tiles * sizes.chunks * sizes.width
-        buffers.append(jax.ShapeDtypeStruct((length, 2), jnp.uint32))
+        buffers.append(jax.ShapeDtypeStruct((length,), jnp.complex64))
     kernel = jax.ffi.ffi_call(register(variant), buffers)
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
     flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))[
@@ -89,17 +96,18 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
 
 
-def _held_shape(plan: Plan, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _held_shape(plan: Plan, name: str) -> tuple[int, ...] | None:
+    """The shape in which the kernel holds parameters or statistics."""
     if name in _PER_PARAMETER:
         return plan.parameter_shape
-    return plan.statistic_shape if name in _PER_STATISTIC else shape
+    return plan.statistic_shape if name in _PER_STATISTIC else None
 
 
 def _copies(plan: Plan, name: str) -> int:
     """How many entries of a buffer stand for one of the array."""
     sizes = plan.sizes
     if isinstance(sizes, Columns):
-        return sizes.repeats if name in _PER_PARAMETER + _PER_STATISTIC else 1
+        return sizes.repeats
     partial = plan.layout == "wide rows" and name in ("dscale", "dbias")
     return sizes.slabs * sizes.levels if partial else 1
 

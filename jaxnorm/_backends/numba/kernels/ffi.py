@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, on_stack, staged
+from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, on_stack, repeat, staged
 from jaxnorm._backends.numba.kernels.steps import Call
 from jaxnorm._backends.numba.sizes import Schedule, Variant
 
@@ -31,7 +31,7 @@ def write(address: Value, struct: Any, **values: Any) -> None:
         address.emit("store", value if isinstance(value, Value) else kind(value), pointer)
 
 
-def _item(array: Value, index: int) -> Value:
+def _item(array: Value, index: Value | int) -> Value:
     return read(array + 8 * index, ctypes.c_int64)
 
 
@@ -53,7 +53,10 @@ def unpack(frame: Value, variant: Variant) -> Call:
 
     def buffer(address: Value, dtype: str) -> Buffer:
         data = address.emit("inttoptr", read(address, abi.Buffer, "data"), POINTER)
-        length = _item(read(address, abi.Buffer, "dims"), 0) if variant.checks_bounds else None
+        length = None
+        if variant.checks_bounds:
+            rank, dims = (read(address, abi.Buffer, name) for name in ("rank", "dims"))
+            length = repeat(rank, lambda axis, size: size * _item(dims, axis), rank.constant(1))
         return Buffer(data, length, dtype)
 
     results, scratch = buffers(

@@ -31,7 +31,7 @@ STORAGE = {
 }
 
 SCALAR = "scalar"
-"""As a `count`: one element, not in a vector. `None` is a full vector, and a `Value` part of one."""
+"""As a `count`: one element, in no vector. `None` is a full vector, and a `Value` part of one."""
 
 
 def first_lanes(count: Value) -> Value:

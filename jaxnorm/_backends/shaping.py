@@ -1,4 +1,4 @@
-"""Shapes the XLA implementation so that an accelerator moves as little memory as it can."""
+"""The steps of the XLA implementation that are best done differently on each platform."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
 
 
 class Shaping:
-    """The plain form of the three steps that `Frugal` changes."""
+    """The plain form, which is the one that gets differentiated."""
 
     def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         """The elements from which a pivot is chosen."""
@@ -25,12 +25,25 @@ class Shaping:
         return terms.sum(axes, keepdims=True)
 
 
+class Precise(Shaping):
+    """Sums in float64, which a CPU has to spare.
+
+    XLA adds long runs of terms in a row there, and after an outlier each one is rounded alike.
+    """
+
+    def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+        if not axes:
+            return terms
+        with jax.enable_x64():
+            return terms.astype("float64").sum(axes, keepdims=True).astype(terms.dtype)
+
+
 def _can_cut(x: jax.Array, axis: int) -> bool:
     return isinstance(x.shape[axis], int) and jax.typeof(x).sharding.spec[x.ndim + axis] is None
 
 
 class Frugal(Shaping):
-    """Three passes over x forward and five backward."""
+    """Moves as little of an accelerator's memory as it can: three passes forward, five backward."""
 
     def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         """Every k-th element of each statistic, k up to sqrt(n) or about 32, to save a pass.
