@@ -28,7 +28,7 @@ class Case:
 
     @property
     def axis(self) -> int:
-        return 1 if self.channels_first else len(self.shape) - 1
+        return 1 if self.channels_first else -1
 
     @property
     def channels(self) -> int:

@@ -31,9 +31,9 @@ def function(case: Case, implementation: str | None) -> Function:
         if case.layer == "l2":
             return jaxnorm.l2_normalize(**arrays, implementation=implementation)
         if case.layer == "moments":
-            return jaxnorm.moments(**arrays, axes=range(case.axis), implementation=implementation)[
-                :2
-            ]
+            return jaxnorm.moments(
+                **arrays, axes=range(len(case.shape) - 1), implementation=implementation
+            )[:2]
         options = {"mask": mask, "activation": case.activation, "dtype": case.out_dtype}
         options |= arrays | {"epsilon": EPSILON, "implementation": implementation}
         match case.layer:
@@ -66,7 +66,9 @@ def module(case: Case, interface: str, ours: bool, implementation: str | None = 
     if case.layer == "l2":
         return _l2_normalize
     if case.layer == "moments":
-        return lambda arrays: _moments(arrays["x"].astype(jnp.float32), tuple(range(case.axis)))
+        return lambda arrays: _moments(
+            arrays["x"].astype(jnp.float32), tuple(range(len(case.shape) - 1))
+        )
     options = {"epsilon": EPSILON, "dtype": case.out_dtype}
     if ours:
         options |= {"activation": case.activation, "implementation": implementation}

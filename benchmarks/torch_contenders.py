@@ -54,7 +54,7 @@ def _forward(case: Case, parameter_dtype: torch.dtype) -> Callable:
 
     def forward(x, scale=None, bias=None, residual=None):
         if case.layer == "moments":
-            return torch.var_mean(x.float(), tuple(range(case.axis)), correction=0)[::-1]
+            return torch.var_mean(x.float(), tuple(range(x.ndim - 1)), correction=0)[::-1]
         if case.layer == "add_rms":
             return normalize(total := x + residual, scale, bias), total
         y = normalize(x, scale, bias)

@@ -3,6 +3,9 @@
 import jax
 import pytest
 
+import jaxnorm
+from tests import modules
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -34,3 +37,22 @@ def lenient():
     """JAX's default promotion, which Flax's own layers need."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def nnx():
+    """Flax 0.12.12's own NNX does not import on JAX 0.12."""
+    return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+
+@pytest.fixture(params=["linen", "nnx"])
+def api(request):
+    if request.param == "nnx":
+        request.getfixturevalue("nnx")
+    return request.param
+
+
+@pytest.fixture
+def build(api):
+    """`build(name, x, **options)` gives one of our layers, initialized for x."""
+    return modules.builder(api, jaxnorm)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxnorm._autodiff import devices, rules, sharding
 from jaxnorm._backends import xla
-from jaxnorm._maths.problem import Arrays, Problem, Summary
+from jaxnorm._dispatch import choice
+from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary
 
 
 def solve(problem: Problem, operands: Arrays) -> Arrays:
@@ -38,10 +39,14 @@ def solve(problem: Problem, operands: Arrays) -> Arrays:
 
 def _solve_locally(problem: Problem, operands: Arrays, pooled: Summary | None) -> Arrays:
     operands, pooled = sharding.vary_together(sharding.shard_like(operands.x, (operands, pooled)))
+    is_complex = jnp.issubdtype(problem.compute_dtype, jnp.complexfloating)
+    if problem.implementation != "autodiff" and not is_complex:
+        return rules.differentiable(problem, operands, pooled)
+
+    reason = "the hand-derived rules are for real numbers" if is_complex else "asked for"
+    choice.note(Pass(problem, "forward", ()), operands.x, "autodiff", reason)
     plain = functools.partial(rules.evaluate, xla.run, problem)
-    if problem.implementation == "autodiff":
-        return plain(operands, pooled)
-    if jnp.issubdtype(problem.compute_dtype, jnp.complexfloating):
-        # The hand-derived rules are for real numbers. Recomputing saves as little as they do.
-        return jax.checkpoint(plain)(operands, pooled)
-    return rules.differentiable(problem, operands, pooled)
+    # Recomputing keeps as little for the backward pass as the hand-derived rules do.
+    return (plain if problem.implementation == "autodiff" else jax.checkpoint(plain))(
+        operands, pooled
+    )

@@ -1,12 +1,11 @@
 """Which back end a pass gets, and why."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
 from jaxnorm._backends import numba
-from jaxnorm._maths.problem import Arrays, Implementation, Pass
+from jaxnorm._maths.problem import Arrays, Implementation, Pass, Value
 
 
 class Target(NamedTuple):
@@ -33,37 +32,29 @@ class Choice(NamedTuple):
         return f"{self.layer} {self.direction} on {array}: {self.implementation} ({self.reason})"
 
 
-_record: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar(
-    "_record", default=None
-)
+class Record:
+    """Collects the choices made while it is the value of `recording`."""
+
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Choice]]:
-    """Collects the choices made inside the block."""
-    choices: list[Choice] = []
-    token = _record.set(choices)
-    try:
-        yield choices
-    finally:
-        _record.reset(token)
+recording = jax.make_user_context(None)
+"""Part of the key of JAX's caches, so that no cached trace can hide a choice from a new record."""
 
 
-def note(choice: Choice) -> None:
-    choices = _record.get()
-    if choices is not None and choice not in choices:
-        choices.append(choice)
+def note(request: Pass, x: Value, implementation: Implementation, reason: str) -> None:
+    choice = Choice(
+        request.problem.layer, request.direction, x.shape, x.dtype.name, implementation, reason
+    )
+    if recording.value is not None and choice not in recording.value.choices:
+        recording.value.choices.append(choice)
 
 
 def choose(request: Pass, avals: Arrays, target: Target) -> Implementation:
     """The named implementation, or an error; with none named, the fastest that can serve."""
     implementation, reason = _decide(request, avals, target)
-    x = avals.x
-    note(
-        Choice(
-            request.problem.layer, request.direction, x.shape, x.dtype.name, implementation, reason
-        )
-    )
+    note(request, avals.x, implementation, reason)
     return implementation
 
 

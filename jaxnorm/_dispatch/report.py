@@ -33,6 +33,6 @@ def which_implementation(
         args, kwargs = jax.tree.unflatten(tree, leaves)
         return function(*args, **kwargs)
 
-    with choice.recording() as choices:
+    with choice.recording(record := choice.Record()):
         jax.jit(transforms.vary(flat, leaves, traced)).lower(*(leaves[index] for index in traced))
-    return choices
+    return record.choices

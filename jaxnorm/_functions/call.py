@@ -109,6 +109,8 @@ def _normalization(
     geometry: Geometry, options: _Options, given: dict[str, jax.Array], epsilon: jax.Array
 ) -> Results:
     compute, output = _dtypes(options.dtype, given)
+    if options.implementation == "numba" and jnp.issubdtype(compute, jnp.complexfloating):
+        raise checks.InputError(f"implementation='numba' has no kernel for {compute}. Pass None.")
     shape = given["x"].shape
     operands = _operands(geometry, given, compute, options.zero_centered_scale)
     reduced = geometry.reduced

@@ -39,7 +39,8 @@ def group_norm(
     The other arguments are those of `batch_norm`.
 
     Example:
-        >>> print(group_norm(jax.numpy.array([[1.0, 3.0, 50.0, 10.0]]), num_groups=2).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(group_norm(jnp.array([[1.0, 3.0, 50.0, 10.0]]), num_groups=2))
         [[-1.  1.  1. -1.]]
     """
     with checks.blame("group_norm"):
@@ -83,7 +84,8 @@ def instance_norm(
     The first axis is the batch. The keywords are those of `batch_norm`.
 
     Example:
-        >>> print(instance_norm(jax.numpy.array([[[1.0, 50.0], [3.0, 10.0]]])).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(instance_norm(jnp.array([[[1.0, 50.0], [3.0, 10.0]]])))
         [[[-1.  1.]
           [ 1. -1.]]]
     """
@@ -124,7 +126,8 @@ def l2_normalize(
     `batch_norm`.
 
     Example:
-        >>> print(l2_normalize(jax.numpy.array([3e30, 4e30])).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(l2_normalize(jnp.array([3e30, 4e30])))
         [0.6 0.8]
     """
     with checks.blame("l2_normalize"):

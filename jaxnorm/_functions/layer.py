@@ -34,7 +34,8 @@ def layer_norm(
     `feature_axes` is independent of `reduction_axes`. The other keywords are those of `batch_norm`.
 
     Example:
-        >>> print(layer_norm(jax.numpy.array([40000.0, 40001.0, 40002.0, 40003.0])).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(layer_norm(jnp.array([40000.0, 40001.0, 40002.0, 40003.0])))
         [-1.342 -0.447  0.447  1.342]
     """
     with checks.blame("layer_norm"):
@@ -77,7 +78,8 @@ def rms_norm(
     """As `layer_norm`, without centring: x is divided by `sqrt(mean(x**2) + epsilon)`.
 
     Example:
-        >>> print(rms_norm(jax.numpy.array([1.0, 7.0])).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(rms_norm(jnp.array([1.0, 7.0])))
         [0.2 1.4]
     """
     with checks.blame("rms_norm"):
@@ -120,8 +122,9 @@ def add_layer_norm(
     """`(layer_norm(x + residual), x + residual)` in one pass, as in a pre-norm transformer.
 
     Example:
-        >>> y, total = add_layer_norm(jax.numpy.array([0.0, 6.0]), jax.numpy.ones(2))
-        >>> print(y.round(3), total)
+        >>> y, total = add_layer_norm(jnp.array([0.0, 6.0]), jnp.ones(2))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(y, total)
         [-1.  1.] [1. 7.]
     """
     with checks.blame("add_layer_norm"):
@@ -164,8 +167,9 @@ def add_rms_norm(
     """`(rms_norm(x + residual), x + residual)` in one pass, as in a pre-norm transformer.
 
     Example:
-        >>> y, total = add_rms_norm(jax.numpy.array([0.0, 6.0]), jax.numpy.ones(2))
-        >>> print(y.round(3), total)
+        >>> y, total = add_rms_norm(jnp.array([0.0, 6.0]), jnp.ones(2))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(y, total)
         [0.2 1.4] [1. 7.]
     """
     with checks.blame("add_rms_norm"):

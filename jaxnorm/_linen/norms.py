@@ -33,9 +33,10 @@ class LayerNorm(nn.LayerNorm, base.Extras):
         implementation: As in `batch_norm`.
 
     Example:
-        >>> x = jax.numpy.array([40000.0, 40001.0, 40002.0, 40003.0])
+        >>> x = jnp.array([40000.0, 40001.0, 40002.0, 40003.0])
         >>> y, variables = LayerNorm().init_with_output(jax.random.key(0), x)
-        >>> print(y.round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(y)
         [-1.342 -0.447  0.447  1.342]
     """
 

@@ -32,8 +32,7 @@ def _elu(xp: Any, z: Any, alpha: float) -> tuple[Any, Any]:
 
 
 def _sigmoid(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
-    gate = xp.sigmoid(z)
-    return gate, gate * (1 - gate)
+    return xp.sigmoid_and_slope(z)
 
 
 def _tanh(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
@@ -42,8 +41,8 @@ def _tanh(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
 
 
 def _silu(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
-    gate = xp.sigmoid(z)
-    return z * gate, gate + z * gate * (1 - gate)
+    gate, slope = xp.sigmoid_and_slope(z)
+    return z * gate, gate + z * slope
 
 
 def _gelu(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
@@ -51,9 +50,9 @@ def _gelu(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
     # The gate is saturated long before 30; further out the cube would overflow.
     near = xp.clip(z, -30.0, 30.0)
     square = near * near
-    gate = xp.sigmoid(near * (_GELU_LINEAR + _GELU_CUBIC * square))
+    gate, slope = xp.sigmoid_and_slope(near * (_GELU_LINEAR + _GELU_CUBIC * square))
     inner = _GELU_LINEAR + 3 * _GELU_CUBIC * square
-    return z * gate, gate + near * inner * gate * (1 - gate)
+    return z * gate, gate + near * inner * slope
 
 
 FORMULAS: dict[str, Callable[[Any, Any, float], tuple[Any, Any]]] = {

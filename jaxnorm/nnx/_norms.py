@@ -32,7 +32,8 @@ class LayerNorm(_base.Extras, nnx.LayerNorm):
 
     Example:
         >>> layer = LayerNorm(4, rngs=nnx.Rngs(0))
-        >>> print(layer(jax.numpy.array([40000.0, 40001.0, 40002.0, 40003.0])).round(3))
+        >>> with jnp.printoptions(precision=3):
+        ...     print(layer(jnp.array([40000.0, 40001.0, 40002.0, 40003.0])))
         [-1.342 -0.447  0.447  1.342]
     """
 

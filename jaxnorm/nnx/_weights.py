@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.nn import initializers
 
 from jaxnorm._functions import checks
 from jaxnorm._layers import weights
@@ -34,16 +35,20 @@ class WeightNorm(nnx.WeightNorm):
         self,
         layer_instance: nnx.Module,
         *,
+        scale_init: initializers.Initializer = initializers.ones,
         implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
         **flax_arguments: Any,
     ) -> None:
-        self.implementation = implementation
-        super().__init__(layer_instance, **flax_arguments)
+        super().__init__(layer_instance, rngs=rngs, **flax_arguments)
+        self.scale_init, self.implementation = scale_init, implementation
         if self.scales is not None:
+            # Flax draws no key here, and the layers that follow must get the keys that it gives.
+            keys = jax.random.split(nnx.clone(rngs["params"])(), len(self.scales))
             self.scales = nnx.data(
                 {
-                    path: nnx.Param(scale[...].astype(self.param_dtype))
-                    for path, scale in self.scales.items()
+                    path: nnx.Param(scale_init(key, ones.shape, self.param_dtype))
+                    for key, (path, ones) in zip(keys, self.scales.items(), strict=True)
                 }
             )
 

@@ -54,10 +54,10 @@ def any_lane(flags: Value) -> Value:
 
 
 def _exponential(value: Value) -> tuple[Value, Value]:
-    """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The range ends at 0 and infinity."""
+    """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The value must not overflow."""
     double = element_type(value.type) == DOUBLE
     digits, bias, integer, degree = (52, 1023, INT64, 13) if double else (23, 127, INT32, 7)
-    value = clip(value, -bias * math.log(2), (bias + 1) * math.log(2))
+    value = where(value < -bias * math.log(2), -bias * math.log(2), value)
     # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
     magic = 1.5 * 2.0**digits + bias
     rounded = value * (1 / math.log(2)) + magic
@@ -73,12 +73,19 @@ def _exponential(value: Value) -> tuple[Value, Value]:
 
 def _exp(value: Value) -> Value:
     power, rest = _exponential(value)
-    return power * (rest + 1)
+    return power * rest + power
 
 
 def _expm1(value: Value) -> Value:
     power, rest = _exponential(value)
     return power * rest + (power - 1)
+
+
+def _sigmoid_and_slope(value: Value) -> tuple[Value, Value]:
+    decay = _exp(-_unary("fabs", value))
+    upper = 1 / (1 + decay)
+    lower = decay * upper
+    return where(value < 0, lower, upper), lower * upper
 
 
 def _tanh(value: Value) -> Value:
@@ -92,7 +99,7 @@ xp = types.SimpleNamespace(
     expm1=_expm1,
     isfinite=lambda value: _unary("fabs", value) < math.inf,
     rsqrt=lambda value: 1 / _unary("sqrt", value),
-    sigmoid=lambda value: 1 / (1 + _exp(-value)),
+    sigmoid_and_slope=_sigmoid_and_slope,
     sqrt=lambda value: _unary("sqrt", value),
     square=lambda value: value * value,
     step=lambda condition, like: where(condition, like.constant(1), 0.0),

@@ -1,0 +1,165 @@
+"""The machinery around the CPU kernels: the ABI, the cache, threads and bounds."""
+
+import concurrent.futures
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm._backends.numba import abi, cache, support
+from tests.support import (
+    BATCH,
+    LAYER,
+    assert_close,
+    normal,
+    run_python,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+_DIGEST = """
+    import hashlib, jax, numpy as np
+    from tests.support import *
+    digest = hashlib.sha256()
+    for layout in [*MAIN, *OTHERS]:
+        arrays, dy = layout.arrays(), normal(3, layout.shape)
+        arrays["x"][-1] += 1e4
+        call = functools.partial(layout.call, implementation="numba")
+        step = jax.jit(functools.partial(with_gradients, call))
+        for leaf in jax.tree.leaves(step(arrays, dy)):
+            digest.update(np.asarray(leaf).tobytes())
+    print(digest.hexdigest())
+"""
+_CALL = """
+    import sys, jax, jaxnorm
+    y = jaxnorm.rms_norm(jax.numpy.full((64, 64), 3.0), epsilon=0.0, implementation="numba")
+    assert (y == 1).all()
+    print("compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_struct_layouts_match_jaxlibs_header(tmp_path):
+    structs = [
+        v for v in vars(abi).values() if isinstance(v, type) and issubclass(v, ctypes.Structure)
+    ]
+    lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
+    for struct in structs:
+        for name, _ in struct._fields_:
+            field, kind = getattr(struct, name), struct.__name__
+            lines.append(f"static_assert(offsetof({kind}, {name}) == {field.offset});")
+            lines.append(f"static_assert(sizeof((({kind}*)0)->{name}) == {field.size});")
+    lines.append(f"static_assert(XLA_FFI_Extension_Metadata == {abi.EXTENSION_METADATA});")
+    (tmp_path / "check.cc").write_text("\n".join(lines))
+    command = [
+        "c++",
+        "-std=c++17",
+        "-fsyntax-only",
+        "-fpermissive",
+        "-I",
+        jax.ffi.include_dir(),
+        tmp_path / "check.cc",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert len(structs) > 10
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_the_bits_do_not_depend_on_the_threads():
+    one_core = "\n    import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    digests = run_python(_DIGEST), run_python(one_core + _DIGEST), run_python(_DIGEST, NPROC="7")
+    assert len(set(digests)) == 1
+
+
+def test_a_row_does_not_depend_on_its_neighbours():
+    x = normal(0, (64, 100))
+    shifted = x + np.float32(1e5) * (np.arange(64) % 2)[:, None].astype("float32")
+    np.testing.assert_array_equal(jaxnorm.layer_norm(shifted)[::2], jaxnorm.layer_norm(x[::2]))
+
+
+def test_many_python_threads_at_once():
+    def step(layout):
+        jitted = jax.jit(functools.partial(with_gradients, layout.call))
+        return functools.partial(jitted, layout.arrays(), normal(3, layout.shape))
+
+    steps = [step(BATCH), step(LAYER)]
+    expected = [run() for run in steps]
+
+    def agrees(index):
+        with jax.default_device(jax.devices("cpu")[index % 4]):
+            return jax.tree.all(
+                jax.tree.map(np.array_equal, steps[index % 2](), expected[index % 2])
+            )
+
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(agrees, range(200), timeout=120))
+
+
+def test_more_devices_than_cores():
+    code = """
+        import jax, numpy as np, jaxnorm
+        from tests.support import assert_close, normal
+        x, mesh = normal(0, (8 * 2048, 64)), jax.sharding.Mesh(jax.devices(), ("data",))
+        def step(x, **options):
+            y, pull_back = jax.vjp(lambda x: jaxnorm.batch_norm(x, **options)[0], x)
+            return pull_back(y**3)
+        specs = dict(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+        synced = jax.jit(jax.shard_map(lambda x: step(x, axis_name="data"), **specs))
+        results = {np.asarray(synced(x)[0]).tobytes() for _ in range(20)}
+        assert_close(synced(x), step(x))
+        print(len(results))
+    """
+    assert run_python(code, JAX_NUM_CPU_DEVICES="8").strip() == "1"
+
+
+def test_the_cache(tmp_path):
+    run = functools.partial(run_python, _CALL, JAXNORM_CACHE_DIR=str(tmp_path / "kernels"))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert "compiled\n" in [job.result() for job in [pool.submit(run), pool.submit(run)]]
+    (entry,) = (tmp_path / "kernels").iterdir()
+    assert run() == "loaded\n"
+
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 8] ^= 1
+    entry.write_bytes(damaged)
+    assert (run(), run()) == ("compiled\n", "loaded\n")
+    # A folder that cannot be made stands for a read-only one, which root could write to.
+    assert run_python(_CALL, JAXNORM_CACHE_DIR=str(entry / "kernels")) == "compiled\n"
+
+
+def test_a_failed_handshake_warns_once_and_uses_xla(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: incompatible FFI version")
+
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
+    monkeypatch.setattr(cache, "_registered", {})
+    support._warn_once.cache_clear()
+    x = normal(0, (41, 43))
+    with pytest.warns(UserWarning, match="uses the slower XLA"):
+        (choice,) = jaxnorm.which_implementation(jaxnorm.layer_norm, x)
+    assert (choice.implementation, "incompatible FFI version" in choice.reason) == ("xla", True)
+    assert_close(jaxnorm.layer_norm(x), jaxnorm.layer_norm(x, implementation="xla"))
+
+
+@pytest.mark.parametrize("processor", ["this one", "AVX2"])
+def test_random_shapes_stay_in_bounds(processor):
+    """An access out of bounds would kill the process. The second run takes the other loads."""
+    if processor == "AVX2" and not cache.machine.has("avx512bw"):
+        pytest.skip("the first run took them")
+    code = f"""
+        from jaxnorm._backends.numba import machine
+        if {processor == "AVX2"}:
+            triple = machine.processor()[0]
+            machine.processor = lambda: (triple, "haswell", "")
+        from tests import fuzzing
+        print(fuzzing.run(range(25)))
+    """
+    assert int(run_python(code, JAXNORM_CHECK_BOUNDS="1")) >= 20
