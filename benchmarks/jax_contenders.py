@@ -160,5 +160,6 @@ def runner(
 
 def stream(x: jax.Array, backward: bool) -> Callable:
     """The least that a row norm must move: two passes forward, and five in all."""
+    x = x.ravel()
     dy, run = x + 1, jax.jit(lambda x, dy: (x * 2, x + dy) if backward else x * 2)
     return lambda: jax.block_until_ready(run(x, dy))

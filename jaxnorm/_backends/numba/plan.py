@@ -174,7 +174,8 @@ def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
 
 def _repeats(rows: int, channels: int) -> int:
     """How many narrow rows to join so that the fewest lanes go empty."""
-    if channels >= 4 * LANES:
-        return 1
-    fits = [k for k in range(2, 2 * LANES + 1) if rows % k == 0 and rows // k >= 8 * BLOCK]
-    return min([1, *fits], key=lambda k: _ceil(k * channels, LANES) / k)
+    fits = [
+        k for k in range(2, 8 * LANES // channels + 1) if rows % k == 0 and rows // k >= 8 * BLOCK
+    ]
+    # Starting on a row costs about as much as one more vector.
+    return min([1, *fits], key=lambda k: (_ceil(k * channels, LANES) + 1) / k)

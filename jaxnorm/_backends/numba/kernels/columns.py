@@ -13,6 +13,7 @@ from jaxnorm._backends.numba.kernels.memory import SCALAR
 from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, repeat, staged
 from jaxnorm._backends.numba.kernels.steps import Call, Context, Span
 from jaxnorm._backends.numba.sizes import LANES, Columns, Stage
+from jaxnorm._maths.problem import Arrays
 
 _SETTLE, _EMIT = int(Stage.SETTLE), int(Stage.EMIT)
 _STRIP = 8
@@ -60,17 +61,11 @@ def _write(call: Call, size: Columns, number: Value, column: Value, count: Any, 
     jax.tree.map(lambda at, value: call.scratch.store(at, count, value), slots, sums)
 
 
-def _strip(
-    call: Call, size: Columns, chunk: Chunk, row: Value, column: Value, height: int, attempt: Any
-) -> tuple[Span, Context]:
-    """One vector's width of a few rows."""
-    count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, height)
-    whole = lanes.where(count == LANES, rows, 0)
+def _constants(
+    call: Call, size: Columns, chunk: Chunk, column: Value, count: Any, attempt: Any
+) -> Arrays:
     statistic, parameter = (index * size.width + column for index in (chunk.outer, chunk.example))
-    context = Context(
-        steps.constants(call, statistic, parameter, count, attempt), size.width * _STRIP
-    )
-    return Span(row * size.width + column, size.width, whole, rows - whole, count), context
+    return steps.constants(call, statistic, parameter, count, attempt)
 
 
 @staged
@@ -84,14 +79,25 @@ def _clear(call: Call, size: Columns, chunk: Chunk, column: Value) -> None:
 def _gather(
     call: Call, size: Columns, chunk: Chunk, row: Value, column: Value, attempt: Value
 ) -> None:
-    span, context = _strip(call, size, chunk, row, column, _STRIP, attempt)
-    sums, place = steps.gather(call, span, context), (call, size, chunk.number, column, span.count)
+    """Adds a strip, one vector wide and a few rows high, to the chunk's sums."""
+    count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, _STRIP)
+    whole = lanes.where(count == LANES, rows, 0)
+    span = Span(row * size.width + column, size.width, whole, rows - whole, count)
+    held = _constants(call, size, chunk, column, count, attempt)
+    sums = steps.gather(call, span, Context(lambda *_: held, size.width * _STRIP))
+    place = (call, size, chunk.number, column, count)
     _write(*place, steps.add(_read(*place), sums))
 
 
 @staged
-def _emit(call: Call, size: Columns, chunk: Chunk, row: Value, column: Value) -> None:
-    steps.emit(call, *_strip(call, size, chunk, row, column, 1, None))
+def _emit(call: Call, size: Columns, chunk: Chunk, row: Value) -> None:
+    start = row * size.width
+
+    def arrays(at: Value, count: Value | None) -> Arrays:
+        return _constants(call, size, chunk, at - start, count, None)
+
+    span = steps.run_of(start + chunk.left, chunk.right - chunk.left)
+    steps.emit(call, span, Context(arrays, size.width * _STRIP))
 
 
 @staged
@@ -149,8 +155,7 @@ def task(call: Any, size: Any, stage: int, index: int) -> bool:
     attempt, again = stage & 1, False
     if stage == _EMIT:
         for row in range(chunk.top, chunk.bottom):
-            for column in range(chunk.left, chunk.right, LANES):
-                _emit(call, size, chunk, row, column)
+            _emit(call, size, chunk, row)
     elif stage < _SETTLE:
         for column in range(chunk.left, chunk.right, LANES):
             _clear(call, size, chunk, column)

@@ -64,11 +64,15 @@ def _exponential(value: Value) -> tuple[Value, Value]:
     k = rounded - magic
     # log(2) in two parts, the first so short that its product with k is exact.
     r = (value - k * 0.693359375) + k * 2.1219444005469058e-4
-    series: Any = 1 / math.factorial(degree)
-    for power in range(degree - 1, 0, -1):
-        series = series * r + 1 / math.factorial(power)
+    # Even and odd powers apart, since one long chain of products would leave the processor idle.
+    square, halves = r * r, []
+    for last in (degree - 1, degree):
+        series: Any = 1 / math.factorial(last)
+        for power in range(last - 2, 1, -2):
+            series = series * square + 1 / math.factorial(power)
+        halves.append(series)
     bits = value.emit("bitcast", rounded, value.shaped(integer)) << digits
-    return value.emit("bitcast", bits, value.type), series * r
+    return value.emit("bitcast", bits, value.type), (halves[1] * r + halves[0]) * square + r
 
 
 def _exp(value: Value) -> Value:

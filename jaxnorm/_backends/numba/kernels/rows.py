@@ -21,16 +21,12 @@ from jaxnorm._backends.numba.kernels.staging import (
     repeat,
     staged,
 )
-from jaxnorm._backends.numba.kernels.steps import Call, Context, Span
+from jaxnorm._backends.numba.kernels.steps import Call, Context, run_of
 from jaxnorm._backends.numba.sizes import BLOCK, LANES, STRETCH, Rows, Stage
+from jaxnorm._maths.problem import Arrays
 
 _FINISH = int(Stage.FINISH)
-_BLOCK_BITS, _LANE_BITS = (BLOCK * LANES).bit_length() - 1, LANES.bit_length() - 1
-
-
-def _run_of(start: Value, length: Value) -> Span:
-    rest = length & (LANES - 1)
-    return Span(start, LANES, length >> _LANE_BITS, (rest + (LANES - 1)) >> _LANE_BITS, rest)
+_BLOCK_ELEMENTS = BLOCK * LANES
 
 
 def _over_pieces(
@@ -50,18 +46,20 @@ def _over_pieces(
     if call.variant.layout == "wide rows":
         column = (divmod(index, size.inner)[1] - first) * size.width
         parameters = outer * size.inner * size.width + column
-        arrays = steps.constants(call, row, None, SCALAR, attempt)
+        held = steps.constants(call, row, None, SCALAR, attempt)
+
+        def arrays(at: Value, count: Value | None) -> Arrays:
+            scale, bias = call.load((call.inputs.scale, call.inputs.bias), at + parameters, count)
+            return held._replace(scale=scale, bias=bias)
+
         return body(
-            first,
-            Context(arrays, ahead, parameters, None if partials is None else partials + column),
-            state,
+            first, Context(arrays, ahead, None if partials is None else partials + column), state
         )
 
     def step(number: Value, state: Any) -> Any:
         piece = first + number * size.piece_stride
-        return body(
-            piece, Context(steps.constants(call, row, piece, SCALAR, attempt), ahead), state
-        )
+        held = steps.constants(call, row, piece, SCALAR, attempt)
+        return body(piece, Context(lambda *_: held, ahead), state)
 
     return repeat(size.pieces, step, state)
 
@@ -93,13 +91,15 @@ def _gather(
 
     def gather_piece(piece: Value, context: Context, totals: Any) -> Any:
         def gather_block(block: Value, totals: Any) -> Any:
-            done = block << _BLOCK_BITS
-            length = lanes.clip(size.width - done, 0, BLOCK * LANES)
+            done = block * _BLOCK_ELEMENTS
+            length = lanes.clip(size.width - done, 0, _BLOCK_ELEMENTS)
             return steps.add(
-                totals, steps.gather(call, _run_of(piece * size.width + done, length), context)
+                totals, steps.gather(call, run_of(piece * size.width + done, length), context)
             )
 
-        totals = repeat((size.width + (BLOCK * LANES - 1)) >> _BLOCK_BITS, gather_block, totals)
+        totals = repeat(
+            divmod(size.width + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], gather_block, totals
+        )
         if call.measures or call.variant.layout == "wide rows":
             return totals
         # The piece has a scale and a bias of its own.
@@ -121,7 +121,7 @@ def _settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, st
 @staged
 def _emit(call: Call, size: Rows, outer: Value, index: Value) -> None:
     def emit_piece(piece: Value, context: Context, _: None) -> None:
-        steps.emit(call, _run_of(piece * size.width, size.width), context)
+        steps.emit(call, run_of(piece * size.width, size.width), context)
 
     _over_pieces(call, size, outer, index, None, None, emit_piece, None)
 
@@ -138,14 +138,14 @@ def _clear_partials(call: Call, start: Value, length: Value, distance: Value | N
         steps.store(buffers, at, count, (at.constant(0, call.compute),) * 2)
 
     if call.variant.layout == "wide rows":
-        steps.sweep(_run_of(start, length), step)
+        steps.sweep(run_of(start, length), step)
 
 
 @staged
 def _add_slabs(call: Call, size: Rows, index: Value) -> None:
     """Leaves one stretch of the parameter gradients in the first slab's partial sums."""
     buffers, span = (call.results.dscale, call.results.dbias), size.inner * size.width
-    outer, stretch = divmod(index, divmod(span + (STRETCH - 1), span.constant(STRETCH))[0])
+    outer, stretch = divmod(index, divmod(span + (STRETCH - 1), STRETCH)[0])
 
     def step(at: Value, count: Value | None, _: None) -> None:
         def add_slab(slab: Value, totals: Any) -> Any:
@@ -156,7 +156,7 @@ def _add_slabs(call: Call, size: Rows, index: Value) -> None:
 
     if call.variant.layout == "wide rows":
         start = outer * size.slabs * size.levels * span + stretch * STRETCH
-        steps.sweep(_run_of(start, lanes.clip(span - stretch * STRETCH, 0, STRETCH)), step)
+        steps.sweep(run_of(start, lanes.clip(span - stretch * STRETCH, 0, STRETCH)), step)
 
 
 @loop

@@ -97,8 +97,8 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__ = _comparison("==")  # type: ignore[assignment]
 
-    def __divmod__(self, other: "Value") -> tuple["Value", "Value"]:
-        return self.emit("udiv", self, other), self.emit("urem", self, other)
+    def __divmod__(self, other: Any) -> tuple["Value", "Value"]:
+        return self.emit("udiv", *self.match(other)), self.emit("urem", *self.match(other))
 
     def __neg__(self) -> "Value":
         return self.emit("fneg", self)

@@ -83,22 +83,27 @@ class Span(NamedTuple):
     count: Value  # type: ignore[assignment]
 
 
-class Context(NamedTuple):
-    """What stays the same over a sweep."""
+def run_of(start: Value, length: Value) -> Span:
+    """A contiguous span."""
+    whole, rest = divmod(length, LANES)
+    return Span(start, LANES, whole, divmod(rest + (LANES - 1), LANES)[0], rest)
 
-    arrays: Arrays
+
+class Context(NamedTuple):
+    """What a sweep needs beside the arrays that are as large as x."""
+
+    arrays: Callable[[Value, Value | None], Arrays]
+    """The statistics and parameters that go with the vector at an index of x."""
     ahead: Value
     """How far to prefetch."""
-    parameters: Value | None = None
-    """With parameters that vary along the sweep: where they are, relative to x."""
     partials: Value | None = None
-    """Likewise, where their gradients are accumulated."""
+    """Where gradients of parameters that vary along the sweep are summed, relative to x."""
 
 
 def constants(
     call: Call, statistic: Value, parameter: Value | None, count: Any, attempt: Any
 ) -> Arrays:
-    """Loads what a sweep holds in registers. `attempt` is `None` for one that emits."""
+    """Loads statistics and parameters. `attempt` is `None` for one that emits."""
     inputs, results = call.inputs, call.results
     statistics = call.load(inputs.statistics or results.statistics, statistic, count)
     if call.measures and attempt is not None and statistics.pivot is not None:
@@ -119,11 +124,7 @@ def _elements(call: Call, at: Value, count: Any, context: Context) -> Arrays:
     inputs = call.inputs
     streams = {name: getattr(inputs, name) for name in ("residual", "mask", "dy", "dtotal")}
     streams["x"] = call.results.total or inputs.x
-    arrays = context.arrays._replace(**call.load(streams, at, count))
-    if context.parameters is None:
-        return arrays
-    scale, bias = call.load((inputs.scale, inputs.bias), at + context.parameters, count)
-    return arrays._replace(scale=scale, bias=bias)
+    return context.arrays(at, count)._replace(**call.load(streams, at, count))
 
 
 class Powers(NamedTuple):
