@@ -28,6 +28,11 @@ def register(variant: Variant) -> str:
     """Makes the variant's handler known to XLA, and returns its target name."""
     with _lock:
         if variant not in _registered:
+            if (
+                "float16" in jax.tree.leaves((variant.inputs, variant.results))
+                and not machine.converts_float16()
+            ):
+                raise RuntimeError("this processor has no instructions for float16")
             digest = hashlib.sha256(repr((variant, _toolchain())).encode()).hexdigest()[:24]
             name = f"jaxnorm_{variant.layout.replace(' ', '_')}_{variant.direction}_{digest}"
             address = machine.load(_object_code(variant, name), name)

@@ -25,6 +25,11 @@ def has(feature: str) -> bool:
     return f"+{feature}" in processor()[2].split(",")
 
 
+def converts_float16() -> bool:
+    """If not, compiled code would call a library that may be missing."""
+    return has("f16c") or processor()[0].startswith(("aarch64", "arm64"))
+
+
 def target() -> Any:
     triple, model, features = processor()
     return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=3, jit=True)

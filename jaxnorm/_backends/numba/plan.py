@@ -88,13 +88,18 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         if layout == "wide rows" and sizes.slabs > 1 and {"dscale", "dbias"} & {*request.wanted}:
             finishing = units * _ceil(sizes.inner * sizes.width, STRETCH)
         units *= sizes.slabs
+    # Streaming suffers where it shares a cache line with the plain stores at the ends of a run.
+    itemsize = arrays.x.dtype.itemsize
+    streams = elements * itemsize >= _STREAMING_BYTES and (
+        sizes.width * itemsize % 64 == 0 or sizes.width >= 512
+    )
     schedule = Schedule(
         units,
         chunks,
         finishing,
         grain=max(1, _TASK_ELEMENTS * units // elements),
         most_threads=max(1, elements // _ELEMENTS_PER_THREAD),
-        streams=elements * arrays.x.dtype.itemsize >= _STREAMING_BYTES,
+        streams=streams,
     )
     return Plan(layout, schedule, sizes, spanning(per_parameter), spanning(per_statistic))
 
@@ -115,10 +120,12 @@ def _view(
     if down:
         strides = (_size(down, across), 1, _size(across))
         sizes = _rows(_size(across), 1, _size(down), _size(within), strides)
-        return "rows", sizes, (outer, down, across), (outer, across)
+        if any(map(_varies, down)):
+            return "pieces", sizes, (outer, down, across), (outer, across)
+        return "rows", sizes, (outer, across), (outer, across)
     if not varying or _size(constant) >= LANES:
         sizes = _rows(_size(across), 1, _size(varying), _size(constant), (0, _size(varying), 1))
-        return "rows", sizes, ([], across, varying), (across,)
+        return "pieces" if varying else "rows", sizes, ([], across, varying), (across,)
     rest, inner = _split(across, _varies)
     outer, middle = _split(rest, _is_constant)
     if not middle:
@@ -143,7 +150,16 @@ def _rows(
     slab_rows = _ceil(middle, slabs)
     batch = min(LANES, max(1, _BATCH_ELEMENTS // (pieces * width)))
     return Rows(
-        middle, inner, pieces, width, *strides, slabs, slab_rows, 1 + (slab_rows > BLOCK), batch
+        middle,
+        inner,
+        pieces,
+        width,
+        *strides,
+        slabs,
+        slab_rows,
+        1 + (slab_rows > BLOCK),
+        batch,
+        max(8 * LANES, batch * strides[1] * width),
     )
 
 

@@ -1,7 +1,7 @@
 """What a kernel is told: the variant that it is compiled for, and the sizes of one call."""
 
 import enum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxnorm._maths.problem import Arrays, Problem
 
@@ -11,8 +11,11 @@ BLOCK = 16
 STRETCH = 4096
 """How many parameter gradients one finishing task adds up."""
 
-Layout = Literal["rows", "wide rows", "columns"]
-"""Parameters vary along wide rows, and are constant along each piece of the others."""
+Size: TypeAlias = Any
+"""An integer in a plan, and the value of that integer in a kernel."""
+
+Layout = Literal["rows", "pieces", "wide rows", "columns"]
+"""In the first three, parameters are one to a statistic, one to a piece, or vary along the row."""
 
 
 class Variant(NamedTuple):
@@ -49,16 +52,16 @@ class Stage(enum.IntEnum):
 class Schedule(NamedTuple):
     """How a call is shared among threads. Its sizes are these, then `Rows` or `Columns`."""
 
-    units: int
+    units: Size
     """Parts of x that share no statistic."""
-    chunks: int
+    chunks: Size
     """Parts of a unit that can be gathered at the same time, or 0 if it runs as a whole."""
-    finishing: int
+    finishing: Size
     """Tasks to run after all units."""
-    grain: int
+    grain: Size
     """How many units a thread claims at once."""
-    most_threads: int
-    streams: int
+    most_threads: Size
+    streams: Size
     """Whether results are too large to be worth caching."""
 
 
@@ -69,18 +72,20 @@ class Rows(NamedTuple):
     unit is a slab of `slab_rows` middle indices, taken `batch` statistics at a time.
     """
 
-    middle: int
-    inner: int
-    pieces: int
-    width: int
-    outer_stride: int
-    row_stride: int
-    piece_stride: int
-    slabs: int
-    slab_rows: int
-    levels: int
+    middle: Size
+    inner: Size
+    pieces: Size
+    width: Size
+    outer_stride: Size
+    row_stride: Size
+    piece_stride: Size
+    slabs: Size
+    slab_rows: Size
+    levels: Size
     """How many rows of partial parameter gradients a slab needs."""
-    batch: int
+    batch: Size
+    ahead: Size
+    """How many elements ahead to prefetch."""
 
 
 class Columns(NamedTuple):
@@ -90,13 +95,13 @@ class Columns(NamedTuple):
     `repeats` at a time, to fill the vectors.
     """
 
-    examples: int
-    rows: int
-    width: int
-    repeats: int
-    group: int
-    tiles: int
-    tile_width: int
-    chunks: int
-    example_chunks: int
-    chunk_rows: int
+    examples: Size
+    rows: Size
+    width: Size
+    repeats: Size
+    group: Size
+    tiles: Size
+    tile_width: Size
+    chunks: Size
+    example_chunks: Size
+    chunk_rows: Size

@@ -96,8 +96,8 @@ def _emit(call: Call, size: Columns, chunk: Chunk, row: Value) -> None:
     def arrays(at: Value, count: Value | None) -> Arrays:
         return _constants(call, size, chunk, at - start, count, None)
 
-    span = steps.run_of(start + chunk.left, chunk.right - chunk.left)
-    steps.emit(call, span, Context(arrays, size.width * _STRIP))
+    context = Context(arrays, size.width * _STRIP)
+    steps.emit(call, start + chunk.left, chunk.right - chunk.left, context)
 
 
 @staged
@@ -111,11 +111,8 @@ def _add_chunks(call: Call, size: Columns, first: Chunk, column: Value) -> None:
             return steps.add(sums, _read(call, size, number, column, count))
 
         sums = repeat(size.example_chunks, add_chunk, zeros)
-        if not call.measures:
-            at = (first.example + example) * size.width + column
-            steps.store(
-                (call.results.dscale, call.results.dbias), at, count, (sums.dscale, sums.dbias)
-            )
+        at = (first.example + example) * size.width + column
+        steps.store_parameter_gradients(call, at, count, sums)
         return steps.add(totals, sums)
 
     _write(call, size, first.number, column, count, repeat(size.examples, add_example, zeros))

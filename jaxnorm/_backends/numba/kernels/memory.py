@@ -116,10 +116,10 @@ class Buffer:
             aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
             choose(streams & aligned, lambda: _stream(value, pointer, size), whole)
 
-    def prefetch(self, at: Value) -> None:
+    def prefetch(self, at: Value, write: bool = False) -> None:
         """A hint, which may point past the end."""
         pointer = at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])
-        options = (at.constant(number, INT32) for number in (0, 3, 1))
+        options = (at.constant(number, INT32) for number in (write, 3, 1))
         at.call("llvm.prefetch.p0", ir.VoidType(), pointer, *options)
 
     def _locate(self, at: Value, count: Any) -> Value:

@@ -16,6 +16,7 @@ from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
     POINTER,
     Value,
+    choose,
     loop,
     on_stack,
     repeat,
@@ -42,9 +43,11 @@ def _over_pieces(
     """Runs `state = body(piece, context, state)` over the pieces of one statistic."""
     row = outer * size.middle * size.inner + index
     first = outer * size.outer_stride + index * size.row_stride
-    ahead = size.batch * size.row_stride * size.width
+    ahead = size.ahead
     if call.variant.layout == "wide rows":
-        column = (divmod(index, size.inner)[1] - first) * size.width
+        # A division costs as much as a short row.
+        inner = choose(size.inner > 1, lambda: divmod(index, size.inner)[1], lambda: size.inner - 1)
+        column = (inner - first) * size.width
         parameters = outer * size.inner * size.width + column
         held = steps.constants(call, row, None, SCALAR, attempt)
 
@@ -58,7 +61,8 @@ def _over_pieces(
 
     def step(number: Value, state: Any) -> Any:
         piece = first + number * size.piece_stride
-        held = steps.constants(call, row, piece, SCALAR, attempt)
+        parameter = piece if call.variant.layout == "pieces" else row
+        held = steps.constants(call, row, parameter, SCALAR, attempt)
         return body(piece, Context(lambda *_: held, ahead), state)
 
     return repeat(size.pieces, step, state)
@@ -100,11 +104,10 @@ def _gather(
         totals = repeat(
             divmod(size.width + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], gather_block, totals
         )
-        if call.measures or call.variant.layout == "wide rows":
+        if call.measures or call.variant.layout != "pieces":
             return totals
-        # The piece has a scale and a bias of its own.
-        own = jax.tree.map(lanes.add_lanes, (totals.dscale, totals.dbias))
-        steps.store((call.results.dscale, call.results.dbias), piece, SCALAR, own)
+        own = jax.tree.map(lanes.add_lanes, totals._replace(sums=None))
+        steps.store_parameter_gradients(call, piece, SCALAR, own)
         return zeros._replace(sums=totals.sums)
 
     zeros = steps.zeros(call, index, DOUBLE)
@@ -115,13 +118,18 @@ def _gather(
 @staged
 def _settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, stash: Any) -> Any:
     totals = steps.each_buffer(lambda buffer: buffer.load(row.constant(0), count), stash)
+    if call.variant.layout == "rows":
+        steps.store_parameter_gradients(call, row, count, totals)
+    # Emitting reads these back at once, and would wait for their cache lines.
+    written = (call.results.statistics, call.results.sums)
+    steps.each_buffer(lambda buffer: buffer.prefetch(row + 4 * LANES, write=True), written)
     return steps.settle(call, row, count, totals, size.pieces * size.width, attempt)
 
 
 @staged
 def _emit(call: Call, size: Rows, outer: Value, index: Value) -> None:
     def emit_piece(piece: Value, context: Context, _: None) -> None:
-        steps.emit(call, run_of(piece * size.width, size.width), context)
+        steps.emit(call, piece * size.width, size.width, context)
 
     _over_pieces(call, size, outer, index, None, None, emit_piece, None)
 

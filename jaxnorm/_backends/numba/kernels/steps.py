@@ -14,7 +14,7 @@ from llvmlite import ir
 from jaxnorm._backends.numba.kernels import lanes, memory
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, repeat
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, choose, repeat
 from jaxnorm._backends.numba.sizes import LANES, Variant
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Summary
@@ -73,6 +73,11 @@ def store(buffers: Any, at: Value, count: Any, values: Any) -> None:
     jax.tree.map(store, buffers, values, is_leaf=lambda node: isinstance(node, Buffer | None))
 
 
+def store_parameter_gradients(call: Call, at: Value, count: Any, sums: Any) -> None:
+    if not call.measures:
+        store((call.results.dscale, call.results.dbias), at, count, (sums.dscale, sums.dbias))
+
+
 class Span(NamedTuple):
     """`whole` full vectors, then `partial` ones of `count` elements, all `stride` apart."""
 
@@ -100,6 +105,12 @@ class Context(NamedTuple):
     """Where gradients of parameters that vary along the sweep are summed, relative to x."""
 
 
+def _second_pivot(call: Call, at: Value, count: Any) -> Value:
+    """Lanes that were fine repeat their first attempt, so no statistic depends on another."""
+    first = call.load(call.results.statistics, at, count)
+    return lanes.where(first.weight < 0, first.pivot, 0.0)
+
+
 def constants(
     call: Call, statistic: Value, parameter: Value | None, count: Any, attempt: Any
 ) -> Arrays:
@@ -107,9 +118,12 @@ def constants(
     inputs, results = call.inputs, call.results
     statistics = call.load(inputs.statistics or results.statistics, statistic, count)
     if call.measures and attempt is not None and statistics.pivot is not None:
-        # Lanes that were fine repeat their first attempt, so no statistic depends on another.
-        again = (attempt > 0) & (statistics.weight < 0)
-        statistics = statistics._replace(pivot=lanes.where(again, statistics.pivot, 0.0))
+        pivot = choose(
+            attempt > 0,
+            lambda: _second_pivot(call, statistic, count),
+            lambda: statistics.pivot.constant(0),
+        )
+        statistics = statistics._replace(pivot=pivot)
     sums = None
     if attempt is None and not call.variant.problem.fixed:
         sums = call.load(inputs.sums or results.sums, statistic, count)
@@ -221,8 +235,8 @@ def gather(call: Call, span: Span, context: Context) -> Any:
     return sweep(span, step, sums) if call.variant.gathers else sums
 
 
-def emit(call: Call, span: Span, context: Context) -> None:
-    """Writes y, or dx, over a span."""
+def emit(call: Call, start: Value, length: Value, context: Context) -> None:
+    """Writes y, or dx, over a contiguous run."""
     problem = call.variant.problem
 
     def step(at: Value, count: Value | None, _: None) -> None:
@@ -234,7 +248,10 @@ def emit(call: Call, span: Span, context: Context) -> None:
             _store_gradients(call, at, count, arrays, formulas.pull_back(xp, problem, arrays))
 
     if call.emits_late:
-        sweep(span, step)
+        # Only aligned vectors can be streamed, so the run may start with a short one.
+        head = lanes.clip(lanes.where(call.streams, (0 - start) & (LANES - 1), 0), 0, length)
+        choose(head > 0, lambda: step(start, head, None), lambda: None)
+        sweep(run_of(start + head, length - head), step)
 
 
 def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt: Value) -> Any:

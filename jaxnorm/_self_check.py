@@ -1,0 +1,96 @@
+"""Values against float64 NumPy, and two orders of gradients against finite differences."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxnorm
+from jaxnorm.testing import check_gradients
+
+_TOLERANCE = 1e-6
+_EPSILON = 1e-5
+_ROW = "{:<22}{:<16}{:>8}{:>12}{:>12}  {}"
+
+
+class _Layer(NamedTuple):
+    name: str
+    run: Callable[..., Any]
+    """Of x, and of one vector that serves as every other operand."""
+    reference: Callable[..., Any]
+
+
+def _standardized(x: np.ndarray, axes: Any, centered: bool = True) -> np.ndarray:
+    x = x - x.mean(axes, keepdims=True) if centered else x
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + _EPSILON)
+
+
+def _layers() -> list[_Layer]:
+    def affine(name: str, standardized: Callable[[Any], Any], **options: Any) -> _Layer:
+        function = functools.partial(getattr(jaxnorm, name), epsilon=_EPSILON, **options)
+        return _Layer(
+            name,
+            lambda x, v: jax.tree.leaves(function(x, v, v))[0],
+            lambda x, v: standardized(x) * v + v,
+        )
+
+    def in_groups(x: np.ndarray) -> np.ndarray:
+        return _standardized(x.reshape(*x.shape[:2], 4, -1), (1, 3)).reshape(x.shape)
+
+    return [
+        affine("batch_norm", lambda x: _standardized(x, (0, 1))),
+        _Layer(
+            "batch_norm_inference",
+            lambda x, v: jaxnorm.batch_norm_inference(x, v, v, v, v, epsilon=_EPSILON),
+            lambda x, v: (x - v) / np.sqrt(v + _EPSILON) * v + v,
+        ),
+        affine("layer_norm", lambda x: _standardized(x, 2)),
+        affine("rms_norm", lambda x: _standardized(x, 2, centered=False)),
+        affine("group_norm", in_groups, num_groups=4),
+        affine("instance_norm", lambda x: _standardized(x, 1)),
+        _Layer(
+            "l2_normalize",
+            lambda x, v: jaxnorm.l2_normalize(x * v[None, None]),
+            lambda x, v: x * v / np.linalg.norm(x * v, axis=2, keepdims=True),
+        ),
+    ]
+
+
+def _check(layer: _Layer, modes: tuple[str, ...]) -> bool:
+    random = np.random.default_rng(0)
+    x, vector = random.standard_normal((2, 12, 40), "float32"), 1 + random.random(40, "float32")
+    run = jax.jit(layer.run)
+    errors = []
+    # Large enough to be shared among threads, and far enough from 0 to defeat a careless variance.
+    for data in (x, random.standard_normal((4, 1000, 40), "float32") + 1000):
+        expected = layer.reference(data.astype("float64"), vector.astype("float64"))
+        errors.append(
+            np.abs(np.asarray(run(data, vector)) - expected).max() / np.abs(expected).max()
+        )
+    report = check_gradients(run, (x, vector), order=2, modes=modes)
+    by_order = [
+        max((c.error for c in report.checks if c.order == n), default=np.nan) for n in (1, 2)
+    ]
+    verdict = report.verdict if np.max(errors) <= _TOLERANCE else "fail"
+    used = {choice.implementation for choice in jaxnorm.which_implementation(run, x, vector)}
+    figures = (f"{error:.0e}" for error in (np.max(errors), *by_order))
+    print(_ROW.format(layer.name, ", ".join(sorted(used)), *figures, verdict), flush=True)
+    if not report:
+        print(report)
+    return verdict == "pass"
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m jaxnorm", description=__doc__)
+    parser.add_argument(
+        "--forward-mode", action="store_true", help="check it too, which takes longer"
+    )
+    modes = ("fwd", "rev") if parser.parse_args(arguments).forward_mode else ("rev",)
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Relative errors in float32:\n")
+    print(_ROW.format("Layer", "Implementation", "Value", "1st order", "2nd order", "Verdict"))
+    passed = [_check(layer, modes) for layer in _layers()]
+    print(f"\n{sum(passed)} of {len(passed)} layers pass.")
+    return 0 if all(passed) else 1

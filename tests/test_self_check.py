@@ -1,0 +1,28 @@
+"""`python -m jaxnorm`."""
+
+import jax
+import pytest
+
+import jaxnorm
+from jaxnorm import _self_check
+
+
+def test_every_function_passes(capsys):
+    assert _self_check.main([]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith(" pass")]
+    functions = {name for name in jaxnorm.__all__ if name.islower()} - {"which_implementation"}
+    assert {row[0] for row in rows} == functions
+    assert {row[1] for row in rows} == {"numba" if jax.default_backend() == "cpu" else "xla"}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda y: y * 1.0001, lambda y: y + 0.1 * (y - jax.lax.stop_gradient(y))],
+    ids=["value", "gradient"],
+)
+def test_a_fault_fails_it(spoil, monkeypatch, capsys):
+    layer = _self_check._layers()[3]
+    spoiled = layer._replace(run=lambda *args: spoil(layer.run(*args)))
+    monkeypatch.setattr(_self_check, "_layers", lambda: [spoiled])
+    assert _self_check.main([]) == 1
+    assert "0 of 1 layers pass" in capsys.readouterr().out
