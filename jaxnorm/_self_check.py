@@ -19,7 +19,7 @@ _ROW = "{:<22}{:<16}{:>8}{:>12}{:>12}  {}"
 class _Layer(NamedTuple):
     name: str
     run: Callable[..., Any]
-    """Of x, and of one vector that serves as every other operand."""
+    """Of x, and of one vector that serves as every parameter and statistic."""
     reference: Callable[..., Any]
 
 
@@ -37,6 +37,13 @@ def _layers() -> list[_Layer]:
             lambda x, v: standardized(x) * v + v,
         )
 
+    def added(name: str, centered: bool) -> _Layer:
+        return _Layer(
+            name,
+            lambda x, v: getattr(jaxnorm, name)(x, x, v, epsilon=_EPSILON)[0],
+            lambda x, v: _standardized(2 * x, 2, centered) * v,
+        )
+
     def in_groups(x: np.ndarray) -> np.ndarray:
         return _standardized(x.reshape(*x.shape[:2], 4, -1), (1, 3)).reshape(x.shape)
 
@@ -51,6 +58,12 @@ def _layers() -> list[_Layer]:
         affine("rms_norm", lambda x: _standardized(x, 2, centered=False)),
         affine("group_norm", in_groups, num_groups=4),
         affine("instance_norm", lambda x: _standardized(x, 1)),
+        added("add_layer_norm", centered=True),
+        added("add_rms_norm", centered=False),
+        _Layer("normalize", lambda x, v: jaxnorm.normalize(x, v, v), lambda x, v: (x - v) / v),
+        _Layer(
+            "moments", lambda x, v: jaxnorm.moments(x, 1).var * v[None], lambda x, v: x.var(1) * v
+        ),
         _Layer(
             "l2_normalize",
             lambda x, v: jaxnorm.l2_normalize(x * v[None, None]),
@@ -59,7 +72,7 @@ def _layers() -> list[_Layer]:
     ]
 
 
-def _check(layer: _Layer, modes: tuple[str, ...]) -> bool:
+def _check(layer: _Layer, modes: Any) -> bool:
     random = np.random.default_rng(0)
     x, vector = random.standard_normal((2, 12, 40), "float32"), 1 + random.random(40, "float32")
     run = jax.jit(layer.run)

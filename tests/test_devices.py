@@ -182,6 +182,14 @@ def test_data_that_is_the_same_on_every_device_stays_so():
     assert_close(same(X), jaxnorm.batch_norm(X)[0])
 
 
+def test_moments_do_not_vary_with_the_parameters():
+    specs = {"in_specs": (P(), P("data")), "out_specs": (P("data"), P())}
+    y, moments = jax.shard_map(lambda x, s: jaxnorm.batch_norm(x, s[0]), mesh=_mesh(), **specs)(
+        X, DY[:4, 0]
+    )
+    assert_close((y[-32:], moments), jaxnorm.batch_norm(X, DY[3, 0]))
+
+
 def _network(x, scale, bias):
     x, moments = jaxnorm.batch_norm(x, scale, bias, activation="tanh", mask=MASK)
     x = jaxnorm.group_norm(jaxnorm.batch_norm(x)[0], scale, num_groups=4, residual=bias)

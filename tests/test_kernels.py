@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -51,6 +52,15 @@ def test_struct_layouts_match_jaxlibs_header(tmp_path):
         v for v in vars(abi).values() if isinstance(v, type) and issubclass(v, ctypes.Structure)
     ]
     lines = ["#include <cstddef>", '#include "xla/ffi/api/c_api.h"']
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    renamed = {
+        "Extension_Base": "InternalExtension",
+        "Error_GetMessage": "Error_GetDetails",
+        "ExecutionContext_Get": "InvokeContext_Get",
+    }
+    lines += [
+        f"#define XLA_FFI_{old} XLA_FFI_{new}" for old, new in renamed.items() if new in header
+    ]
     for struct in structs:
         for name, _ in struct._fields_:
             field, kind = getattr(struct, name), struct.__name__

@@ -14,13 +14,15 @@ from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary
 
 def solve(problem: Problem, operands: Arrays) -> Arrays:
     """Returns those of `y`, `total` and `summary` that the problem has."""
+    data = (operands.x, operands.skip, operands.mask)
     if problem.devices is not None:
-        data = (operands.x, operands.skip, operands.mask)
         problem = dataclasses.replace(problem, devices=devices.distinct(problem.devices, data))
-    if problem.devices is None:
+    # Under `shard_map`, moments must not seem to vary just because a parameter does.
+    apart = problem.summarize and sharding.varying(operands) != sharding.varying(data)
+    if problem.devices is None and not apart:
         return _solve_locally(problem, operands, None)
 
-    total = None
+    total = y = pooled = None
     if operands.skip is not None:
         total = xla.add_skip(operands.x, operands.skip, problem.compute_dtype)
         operands = operands._replace(x=total, skip=None)
@@ -28,13 +30,12 @@ def solve(problem: Problem, operands: Arrays) -> Arrays:
         problem, output_dtype=None, summarize=True, devices=None, activation=None
     )
     measured = Arrays(x=operands.x, mask=operands.mask, epsilon=operands.epsilon)
-    pooled = devices.pool(
-        problem, _solve_locally(measure, measured, None).summary, operands.epsilon
-    )
-    y = None
+    summary = _solve_locally(measure, measured, None).summary
+    if problem.devices is not None:
+        summary = pooled = devices.pool(problem, summary, operands.epsilon)
     if problem.output_dtype is not None:
         y = _solve_locally(dataclasses.replace(problem, summarize=False), operands, pooled).y
-    return Arrays(y=y, total=total, summary=pooled if problem.summarize else None)
+    return Arrays(y=y, total=total, summary=summary if problem.summarize else None)
 
 
 def _solve_locally(problem: Problem, operands: Arrays, pooled: Summary | None) -> Arrays:

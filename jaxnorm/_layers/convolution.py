@@ -26,7 +26,7 @@ def _per_axis(name: str, value: PerAxis, count: int) -> Shape:
 
 def _window(layer: Any) -> Shape:
     size = layer.kernel_size
-    window = _per_axis("kernel_size", size, len(size) if isinstance(size, Iterable) else 1)
+    window = _per_axis("kernel_size", size, len(size) if isinstance(size, Sequence) else 1)
     if not 1 <= len(window) <= 3:
         raise InputError(f"kernel_size must have 1 to 3 entries, but is {size}.")
     return window
@@ -66,7 +66,7 @@ def _pads(padding: Padding, sizes: Shape, reach: Shape, strides: Shape) -> list[
             f"padding must be 'SAME', 'VALID', a width, or for each of the {len(sizes)} spatial "
             f"axes a width or a (low, high) pair. It is {padding!r}."
         )
-    return pads  # type: ignore[return-value]
+    return pads
 
 
 def _convolve(layer: Any, x: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Array:

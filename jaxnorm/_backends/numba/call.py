@@ -90,9 +90,8 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
         buffers.append(jax.ShapeDtypeStruct((length,), jnp.complex64))
     kernel = jax.ffi.ffi_call(register(variant), buffers)
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
-    flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))[
-        : tree.num_leaves
-    ]
+    flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))
+    flat = flat[:-1] if variant.has_scratch else flat
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
 
 

@@ -47,15 +47,15 @@ def load(request: Pass, arrays: Arrays) -> str | None:
     except (ImportError, OSError, RuntimeError) as error:
         reason = f"the kernel could not be loaded: {error}"
         if request.problem.implementation is None:
-            _warn_once(type(error))
+            _warn_once(type(error).__name__)
         return reason
     return None
 
 
 @functools.cache
-def _warn_once(kind: type[Exception]) -> None:
+def _warn_once(kind: str) -> None:
     warnings.warn(
-        f"jaxnorm could not load a CPU kernel ({kind.__name__}), and uses the slower XLA "
+        f"jaxnorm could not load a CPU kernel ({kind}), and uses the slower XLA "
         "implementation. jaxnorm.which_implementation gives the cause.",
         stacklevel=1,
     )

@@ -27,7 +27,7 @@ class Call:
 
     inputs: Arrays
     results: Arrays
-    scratch: Buffer | None
+    scratch: Any
     streams: Value
     """Whether to write results past the cache."""
     variant: Variant = dataclasses.field(metadata={"static": True})
@@ -144,7 +144,7 @@ def _elements(call: Call, at: Value, count: Any, context: Context) -> Arrays:
 class Powers(NamedTuple):
     """Sums of d^0, d^1 and d^2, where d = x - pivot, in float64: no float32 overflows there."""
 
-    count: Any  # type: ignore[assignment]
+    count: Any
     first: Any
     second: Any
 
@@ -267,7 +267,8 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
     members = size.emit("sitofp", size, DOUBLE).spread(totals.second)
     members = members if totals.count is None else totals.count
     shift, var = formulas.central_moments(xp, members, totals.first, totals.second)
-    pivot, again = None, False
+    pivot: Any = None
+    again: Any = False
     if shift is not None:
         far = (shift * shift > var * (16 if call.compute == DOUBLE else 1024)) & (attempt == 0)
         again = lanes.any_lane(far)
