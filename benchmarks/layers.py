@@ -51,6 +51,21 @@ def _check_agreement(case: Case, contenders: dict) -> None:
                 raise SystemExit(f"{case}: {name} differs from jaxnorm by {difference:.1e}.")
 
 
+def _plot(path: str, chosen: list[Case], peers: list[str], ratios: list[list[float]]) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(9, 1 + 0.16 * len(chosen)), layout="constrained")
+    for peer, marker, column in zip(peers, "os^x", zip(*ratios, strict=True), strict=False):
+        axes.scatter(column, [str(case) for case in chosen], s=16, marker=marker, label=peer)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlabel="Time over jaxnorm's", ylim=(len(chosen), -1))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.tick_params("y", labelsize=7)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside upper right", ncols=len(peers))
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     suites = cases.suites()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -66,6 +81,7 @@ def main() -> None:
     parser.add_argument("--default-allocator", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seed", type=int, default=0, help="for the drawn shapes")
+    parser.add_argument("--plot", help="a file to draw the last table in")
     options = parser.parse_args()
     if not options.default_allocator:
         timing.keep_freed_memory()
@@ -94,6 +110,8 @@ def main() -> None:
             timing.row(
                 [title, "", *(f"{summary(column):.2f}" for column in zip(*ratios, strict=True))]
             )
+    if options.plot:
+        _plot(options.plot, chosen, peers, ratios)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import jaxnorm
+from jaxnorm._backends import xla
 from tests import modules
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -12,12 +13,25 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def _available(name):
+    if name == "numba" and jax.default_backend() != "cpu":
+        pytest.skip("the Numba kernels run on a CPU")
+    return name
+
+
 @pytest.fixture(params=["xla", "numba"])
 def implementation(request):
     """A named implementation raises where it cannot serve, so a pass shows that it ran."""
-    if request.param == "numba" and jax.default_backend() != "cpu":
-        pytest.skip("the Numba kernels run on a CPU")
-    return request.param
+    return _available(request.param)
+
+
+@pytest.fixture(params=["xla", "numba", "accelerator"])
+def form(request, monkeypatch):
+    """`implementation`, and also the form of XLA's that accelerators get, on any device."""
+    if request.param == "accelerator":
+        monkeypatch.setattr(xla, "lowered_on_cpu", xla.lowered_elsewhere)
+        return "xla"
+    return _available(request.param)
 
 
 @pytest.fixture

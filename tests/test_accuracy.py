@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from jaxnorm._backends import xla
 from tests import support
 from tests.support import MAIN, OTHERS, assert_close, error, in_float64, normal, with_gradients
 
@@ -42,15 +41,9 @@ DATA = {
 }
 
 
-@pytest.fixture(params=["xla", "numba", "accelerator"])
-def implementation(request, monkeypatch):
-    """Adds the form of XLA's that accelerators get, to run it on any device."""
-    if request.param == "numba" and jax.default_backend() != "cpu":
-        pytest.skip("the Numba kernels run on a CPU")
-    if request.param == "accelerator":
-        monkeypatch.setattr(xla, "lowered_on_cpu", xla.lowered_elsewhere)
-        return "xla"
-    return request.param
+@pytest.fixture
+def implementation(form):
+    return form
 
 
 def _pair(layout, implementation, **options):

@@ -105,19 +105,19 @@ def test_add_then_normalize(name, dtypes, implementation):
 
 
 @pytest.mark.parametrize("layout", MAIN, ids=str)
-def test_finite_masked_elements_get_outputs_and_gradients(layout, implementation):
+def test_finite_masked_elements_get_outputs_and_gradients(layout, form):
     arrays, dy, mask = layout.arrays(), normal(3, layout.shape), normal(4, layout.shape) > -0.5
     arrays["x"] += 1e4
-    found = _run(layout.call, arrays, dy, mask=mask, implementation=implementation)
+    found = _run(layout.call, arrays, dy, mask=mask, implementation=form)
     assert_close(found, _expected(layout, arrays, dy, mask=mask))
 
 
 @pytest.mark.parametrize("layout", MAIN, ids=str)
-def test_non_finite_masked_elements_normalize_to_zero(layout, implementation):
+def test_non_finite_masked_elements_normalize_to_zero(layout, form):
     arrays, dy, mask = layout.arrays(), normal(3, layout.shape), normal(4, layout.shape) > -0.5
     garbage = np.resize(np.array([np.nan, np.inf, -np.inf], "float32"), layout.shape)
     spoiled = arrays | {"x": np.where(mask, arrays["x"], garbage)}
-    found = _run(layout.call, spoiled, dy, mask=mask, implementation=implementation)
+    found = _run(layout.call, spoiled, dy, mask=mask, implementation=form)
 
     def reference(x, scale, bias):
         return layout.reference(x=x, mask=mask) * mask.astype(x.dtype) * scale + bias
@@ -126,9 +126,9 @@ def test_non_finite_masked_elements_normalize_to_zero(layout, implementation):
 
 
 @pytest.mark.parametrize("layout", MAIN, ids=str)
-def test_statistics_with_no_member_normalize_to_zero(layout, implementation):
+def test_statistics_with_no_member_normalize_to_zero(layout, form):
     arrays, dy, mask = layout.arrays(), normal(3, layout.shape), np.zeros(layout.shape, bool)
-    found = _run(layout.call, arrays, dy, mask=mask, implementation=implementation)
+    found = _run(layout.call, arrays, dy, mask=mask, implementation=form)
     np.testing.assert_array_equal(found["y"], np.broadcast_to(arrays["bias"], layout.shape))
     assert not found["x"].any()
     assert not found["scale"].any()

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm._autodiff import sharding
-from jaxnorm._backends import xla
+from jaxnorm._backends.elementwise import xp
+from jaxnorm._backends.measure import locate
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Devices, Problem, Summary, Sums
 
@@ -53,17 +54,17 @@ def merge(problem: Problem, parts: Summary, epsilon: jax.Array) -> Summary:
     magnitude = jnp.sqrt(lax.stop_gradient(parts.var)) * units
     pivot = shift = None
     if problem.centered:
-        pivot, _ = xla.locate(pivots, (0,), counts > 0, share)
+        pivot, _ = locate(pivots, (0,), counts > 0, share)
         offsets = jnp.where(counts > 0, (pivots - pivot) + parts.shift, 0)
         shift = total(share * offsets)
         offsets = offsets - shift
         magnitude = jnp.maximum(magnitude, abs(lax.stop_gradient(offsets)))
     unit = formulas.choose_unit(
-        xla.xp, problem, magnitude.max(0, keepdims=True), lax.stop_gradient(epsilon)
+        xp, problem, magnitude.max(0, keepdims=True), lax.stop_gradient(epsilon)
     )
     var = parts.var * (units / unit) * (units / unit)
     if problem.centered:
-        var += xla.xp.square(offsets / unit)
+        var += xp.square(offsets / unit)
     return Summary(pivot, shift, unit, total(share * var), count)
 
 

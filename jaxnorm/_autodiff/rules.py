@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from jaxnorm._autodiff import devices
 from jaxnorm._autodiff.forward_mode import with_forward_mode
-from jaxnorm._backends import xla
+from jaxnorm._backends.elementwise import xp
 from jaxnorm._dispatch import primitive
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary, Value
@@ -22,7 +22,7 @@ Runner = Callable[[Pass, Arrays], Arrays]
 def evaluate(run: Runner, problem: Problem, operands: Arrays, pooled: Summary | None) -> Arrays:
     """The forward pass, with the statistics that it used."""
     given = pooled or operands.summary
-    statistics = given and formulas.standardizer(xla.xp, problem, given, operands.epsilon)
+    statistics = given and formulas.standardizer(xp, problem, given, operands.epsilon)
     wanted = {
         "y": problem.output_dtype is not None,
         "total": operands.skip is not None,
@@ -77,7 +77,7 @@ def _backward(problem: Problem, saved: _Saved, cotangents: Arrays) -> tuple[Arra
     )
     asked, statistics = saved.perturbed.types, saved.arrays.statistics
     line = cotangents.summary and formulas.moments_line(
-        xla.xp, statistics, saved.unit, cotangents.summary
+        xp, statistics, saved.unit, cotangents.summary
     )
     arrays = saved.arrays._replace(dy=cotangents.y, dtotal=cotangents.total, line=line)
     results = _run_backward(problem, arrays, asked)

@@ -14,6 +14,8 @@ _STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
 class Shaping:
     """The plain form, which is the one that gets differentiated."""
 
+    has_float64 = False
+
     def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         """The elements from which a pivot is chosen."""
         return x
@@ -30,6 +32,8 @@ class Precise(Shaping):
 
     XLA adds long runs of terms in a row there, and after an outlier each one is rounded alike.
     """
+
+    has_float64 = True
 
     def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
         if not axes:

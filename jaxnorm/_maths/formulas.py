@@ -58,6 +58,12 @@ def choose_unit(xp: Any, problem: Problem, magnitude: Value, epsilon: Value) -> 
     return xp.where(extreme, xp.clip(magnitude, 4 * tiny, 0.25 / tiny), 1.0)
 
 
+def with_unit(xp: Any, problem: Problem, summary: Summary, epsilon: Value) -> Summary:
+    """Gives a unit to a summary that was taken without one in a wider dtype, so that it fits."""
+    unit = choose_unit(xp, problem, xp.sqrt(summary.var), epsilon)
+    return summary._replace(unit=unit, var=summary.var / unit / unit)
+
+
 def central_moments(xp: Any, count: Value, first: Value, second: Value) -> tuple[Value, Value]:
     """The shift and the variance, from the sums of d and of d^2, where d = x - pivot."""
     count = xp.where(count > 0, count, 1.0)

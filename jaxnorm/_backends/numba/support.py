@@ -1,7 +1,6 @@
 """What the kernels can serve, and where they are the faster choice. Each answer is a reason."""
 
 import functools
-import math
 import os
 import warnings
 
@@ -11,8 +10,8 @@ from jaxnorm._backends.numba import call
 from jaxnorm._backends.numba import plan as plans
 from jaxnorm._maths.problem import Arrays, Pass
 
-_SMALL_ARRAY, _SHORT_STATISTIC = 512, 32
-"""Up to both of these XLA is within microseconds of a kernel. It splits a longer sum in two."""
+_SMALL = 512
+"""Up to this many elements XLA is as fast as a kernel, and nothing has to be loaded."""
 
 _DTYPES = {"float32", "bfloat16", "float16", "float64", "bool"}
 
@@ -32,8 +31,7 @@ def obstacle(request: Pass, arrays: Arrays) -> str | None:
 
 def drawback(request: Pass, arrays: Arrays) -> str | None:
     """Why XLA is the better choice for a pass that a kernel could serve."""
-    length = math.prod(arrays.x.shape[axis] for axis in request.problem.axes)
-    if arrays.x.size <= _SMALL_ARRAY and (request.problem.fixed or length <= _SHORT_STATISTIC):
+    if arrays.x.size <= _SMALL:
         return "x is small, and XLA fuses it with its neighbours"
     return None
 

@@ -281,7 +281,5 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
     if shift is not None:
         statistics = statistics._replace(weight=lanes.where(far, -1.0, statistics.weight))
     store(results.statistics, at, count, statistics)
-    if results.summary is not None:
-        unit = formulas.choose_unit(xp, problem, xp.sqrt(var), epsilon)
-        store(results.summary, at, count, summary._replace(unit=unit, var=var / unit / unit))
+    store(results.summary, at, count, formulas.with_unit(xp, problem, summary, epsilon))
     return again

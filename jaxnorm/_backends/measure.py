@@ -1,0 +1,95 @@
+"""Takes the statistics of x in plain `jax.numpy`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm._backends.elementwise import xp
+from jaxnorm._backends.shaping import Shaping
+from jaxnorm._maths import formulas
+from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
+
+
+def measure(problem: Problem, arrays: Arrays, shaping: Shaping) -> tuple[Summary, Statistics]:
+    if shaping.has_float64 and problem.compute_dtype == jnp.float32:
+        with jax.enable_x64():
+            return _in_float64(problem, arrays)
+    summary = _in_units(problem, arrays, shaping)
+    return summary, formulas.standardizer(xp, problem, summary, arrays.epsilon)
+
+
+def _in_float64(problem: Problem, arrays: Arrays) -> tuple[Summary, Statistics]:
+    """Two sums and no scaling, as no float32 overflows or cancels away in float64."""
+    axes, mask = problem.axes, arrays.mask
+    x, epsilon = arrays.x.astype("float64"), arrays.epsilon.astype("float64")
+    count = _count(x, axes, mask, x.dtype)
+    pivot = first = None
+    if problem.centered:
+        total = formulas.keep(xp, mask, x).sum(axes, keepdims=True)
+        # XLA may drop a cast to float32 and back.
+        pivot = lax.reduce_precision(
+            total / jnp.maximum(count, 1), exponent_bits=8, mantissa_bits=23
+        )
+        x, first = x - pivot, total - count * pivot
+    second = xp.square(formulas.keep(xp, mask, x)).sum(axes, keepdims=True)
+    shift, var = formulas.central_moments(xp, count, first, second)
+    summary = Summary(pivot, shift, None, var, count + jnp.zeros_like(var))
+    results = (
+        formulas.with_unit(xp, problem, summary, epsilon),
+        formulas.standardizer(xp, problem, summary, epsilon),
+    )
+    return jax.tree.map(lambda array: array.astype("float32"), results)
+
+
+def _in_units(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
+    """Two sums of deviations from a pivot near the mean, scaled so that they can be squared."""
+    axes, mask = problem.axes, arrays.mask
+    # A masked sample could be empty.
+    seen = shaping.sample(arrays.x, axes) if mask is None else arrays.x
+    x, seen = (_floating(array, problem) for array in (arrays.x, lax.stop_gradient(seen)))
+    if problem.centered:
+        pivot, magnitude = locate(seen, axes, mask, 1 / _count(seen, axes, mask, seen.real.dtype))
+    else:
+        pivot, magnitude = None, abs(seen).max(axes, keepdims=True, where=mask, initial=0)
+    if seen.shape != x.shape:
+        # The rest of x may be far larger than a tiny sample, and must still be squared.
+        magnitude = jnp.where(magnitude > 0, jnp.maximum(magnitude, 2.0**-50), 0)
+    unit = formulas.choose_unit(xp, problem, magnitude, lax.stop_gradient(arrays.epsilon))
+    once, twice = (
+        formulas.keep(xp, mask, x if origin is None else x - origin) * factor
+        for origin, factor in shaping.copies((pivot, 1 / unit), 2)
+    )
+    count = _count(x, axes, mask, unit.dtype) + jnp.zeros_like(unit)
+    first = shaping.sum(once, axes) if problem.centered else None
+    second = shaping.sum(xp.square(twice), axes)
+    shift, var = formulas.central_moments(xp, count, first, second)
+    return Summary(pivot, None if shift is None else shift * unit, unit, var, count)
+
+
+def _floating(array: jax.Array, problem: Problem) -> jax.Array:
+    """Widens an array, and leaves a real one real even where the parameters are complex."""
+    dtype = problem.compute_dtype
+    return array.astype(dtype if jnp.iscomplexobj(array) else jnp.finfo(dtype).dtype)
+
+
+def _count(x: jax.Array, axes: tuple[int, ...], mask: Value, dtype: jnp.dtype) -> jax.Array:
+    spanned = [axis for axis in axes if mask is None or mask.shape[axis] == 1]
+    count = jnp.asarray(math.prod((x.shape[axis] for axis in spanned), start=1.0), dtype)
+    return count if mask is None else count * mask.sum(axes, dtype, keepdims=True)
+
+
+def locate(x: jax.Array, axes: tuple[int, ...], mask: Value, share: Value) -> tuple[Value, Value]:
+    """A pivot near the mean of x, in which each element has the given share, and the range of x."""
+    if jnp.iscomplexobj(x):
+        real, width = locate(x.real, axes, mask, share)
+        imaginary, height = locate(x.imag, axes, mask, share)
+        return lax.complex(real, imaginary), width + height
+    low = x.min(axes, keepdims=True, where=mask, initial=jnp.inf)
+    high = x.max(axes, keepdims=True, where=mask, initial=-jnp.inf)
+    mean = formulas.keep(xp, mask, x * share).sum(axes, keepdims=True)
+    # The clip makes the pivot of constant data exact. It also keeps the compiler from folding the
+    # last product into x - pivot in one fusion and not in another, which would give two pivots.
+    filled = low <= high
+    return jnp.where(filled, jnp.clip(mean, low, high), 0), jnp.where(filled, high - low, 0)
