@@ -62,9 +62,7 @@ def _huge() -> None:
             float(np.abs(np.float64(a) - np.float64(b)).max() / np.abs(np.float64(b)).max())
             for a, b in pairs
         )
-        print(
-            f"{function.__name__} of {x.size / 2**31:.4f} x 2^31 bfloat16 elements: off by {error:.0e}"
-        )
+        print(f"{function.__name__} of {x.size:,} bfloat16 elements: off by {error:.0e}")
         if not error <= 2**-7:
             raise SystemExit("That is more than one rounding.")
 

@@ -154,7 +154,7 @@ GROUP = Layout(
 )
 MAIN = [BATCH, LAYER, RMS, BATCH_FIRST, GROUP]
 OTHERS = [
-    Layout("three channels", batch_norm, (16, 64, 64, 3), (1, 1, 1, 3), (0, 1, 2)),
+    Layout("three channels", batch_norm, (17, 61, 67, 3), (1, 1, 1, 3), (0, 1, 2)),
     Layout("short and wide", batch_norm, (37, 4100), (1, 4100), (0,)),
     Layout(
         "conditional first", _with(batch_norm, feature_axes=1), (7, 40, 500), (7, 40, 1), (0, 2)

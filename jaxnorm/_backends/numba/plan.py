@@ -164,8 +164,9 @@ def _rows(
 
 
 def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
-    repeats = _repeats(rows, groups * group)
-    rows, width = rows // repeats, groups * group * repeats
+    channels, members = groups * group, examples * rows * group
+    repeats = _repeats(rows, channels)
+    (rows, spare_rows), width = divmod(rows, repeats), channels * repeats
     tile_width = width
     if repeats == 1 and examples * rows < 1024:
         # Too few rows to share out: share out the columns.
@@ -173,25 +174,25 @@ def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
         tile_width = min(width, step * _ceil(max(256, _TASK_ELEMENTS // (examples * rows)), step))
     chunk_rows = max(8 * BLOCK, _TASK_ELEMENTS // tile_width, _ceil(examples * rows, 256))
     chunk_rows = BLOCK * _ceil(chunk_rows, BLOCK)
-    parts, tiles = _ceil(rows, chunk_rows), _ceil(width, tile_width)
+    parts = _ceil(rows, chunk_rows) + (spare_rows > 0)
     return Columns(
-        examples,
-        rows,
-        width,
-        repeats,
-        group,
-        tiles,
-        tile_width,
-        examples * parts,
-        parts,
-        chunk_rows,
+        examples=examples,
+        rows=rows,
+        width=width,
+        repeats=repeats,
+        leftover=spare_rows * channels,
+        members=members,
+        group=group,
+        tiles=_ceil(width, tile_width),
+        tile_width=tile_width,
+        chunks=examples * parts,
+        example_chunks=parts,
+        chunk_rows=chunk_rows,
     )
 
 
 def _repeats(rows: int, channels: int) -> int:
     """How many narrow rows to join so that the fewest lanes go empty."""
-    fits = [
-        k for k in range(2, 8 * LANES // channels + 1) if rows % k == 0 and rows // k >= 8 * BLOCK
-    ]
+    most = max(1, min(8 * LANES // channels, rows // (8 * BLOCK)))
     # Starting on a row costs about as much as one more vector.
-    return min([1, *fits], key=lambda k: (_ceil(k * channels, LANES) + 1) / k)
+    return min(range(1, most + 1), key=lambda k: (_ceil(k * channels, LANES) + 1) / k)

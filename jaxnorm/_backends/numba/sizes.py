@@ -92,13 +92,16 @@ class Columns(NamedTuple):
     """x is (outer, examples, rows, width), and parameters vary with all but rows.
 
     A statistic spans examples, rows, and `group` adjacent columns. Narrow rows are joined,
-    `repeats` at a time, to fill the vectors.
+    `repeats` at a time, to fill the vectors. Each example then ends in `leftover` elements, which
+    are a chunk of their own. A statistic has `members` elements.
     """
 
     examples: Size
     rows: Size
     width: Size
     repeats: Size
+    leftover: Size
+    members: Size
     group: Size
     tiles: Size
     tile_width: Size

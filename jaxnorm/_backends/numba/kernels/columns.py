@@ -23,22 +23,30 @@ _STRIP = 8
 class Chunk(NamedTuple):
     outer: Any
     example: Any
-    """Counted over all outer indices, as `number` and the rows are."""
+    """Counted over all outer indices, as `number` is."""
     number: Any
+    start: Any
+    """Where in x the example starts."""
     top: Any
     bottom: Any
     left: Any
     right: Any
+    edge: Any
+    """The tile's right edge, which a row of leftovers does not reach."""
 
 
 @staged
 def _locate(size: Columns, unit: Value, index: Value) -> Chunk:
     (outer, tile), (example, part) = divmod(unit, size.tiles), divmod(index, size.example_chunks)
     example += outer * size.examples
-    top, left = example * size.rows + part * size.chunk_rows, tile * size.tile_width
-    bottom = lanes.clip(top + size.chunk_rows, 0, (example + 1) * size.rows)
-    right = lanes.clip(left + size.tile_width, 0, size.width)
-    return Chunk(outer, example, outer * size.chunks + index, top, bottom, left, right)
+    start = example * (size.rows * size.width + size.leftover)
+    top, left = lanes.clip(part * size.chunk_rows, 0, size.rows), tile * size.tile_width
+    bottom = lanes.clip(top + size.chunk_rows, 0, size.rows)
+    edge = lanes.clip(left + size.tile_width, 0, size.width)
+    bottom, right = (
+        lanes.where(top == size.rows, *pair) for pair in ((top + 1, bottom), (size.leftover, edge))
+    )
+    return Chunk(outer, example, outer * size.chunks + index, start, top, bottom, left, right, edge)
 
 
 def _count(chunk: Chunk, column: Value) -> Value:
@@ -70,9 +78,8 @@ def _constants(
 
 @staged
 def _clear(call: Call, size: Columns, chunk: Chunk, column: Value) -> None:
-    _write(
-        call, size, chunk.number, column, _count(chunk, column), steps.zeros(call, column, DOUBLE)
-    )
+    count = lanes.clip(chunk.edge - column, 0, LANES)
+    _write(call, size, chunk.number, column, count, steps.zeros(call, column, DOUBLE))
 
 
 @staged
@@ -82,7 +89,7 @@ def _gather(
     """Adds a strip, one vector wide and a few rows high, to the chunk's sums."""
     count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, _STRIP)
     whole = lanes.where(count == LANES, rows, 0)
-    span = Span(row * size.width + column, size.width, whole, rows - whole, count)
+    span = Span(chunk.start + row * size.width + column, size.width, whole, rows - whole, count)
     held = _constants(call, size, chunk, column, count, attempt)
     sums = steps.gather(call, span, Context(lambda *_: held, size.width * _STRIP))
     place = (call, size, chunk.number, column, count)
@@ -91,7 +98,7 @@ def _gather(
 
 @staged
 def _emit(call: Call, size: Columns, chunk: Chunk, row: Value) -> None:
-    start = row * size.width
+    start = chunk.start + row * size.width
 
     def arrays(at: Value, count: Value | None) -> Arrays:
         return _constants(call, size, chunk, at - start, count, None)
@@ -138,9 +145,11 @@ def _pool_group(call: Call, size: Columns, first: Chunk, start: Value) -> None:
 
 @staged
 def _settle(call: Call, size: Columns, first: Chunk, column: Value, attempt: Value) -> Any:
-    count, members = _count(first, column), size.examples * size.rows * size.repeats * size.group
+    count = _count(first, column)
     totals = _read(call, size, first.number, column, count)
-    return steps.settle(call, first.outer * size.width + column, count, totals, members, attempt)
+    return steps.settle(
+        call, first.outer * size.width + column, count, totals, size.members, attempt
+    )
 
 
 @loop
@@ -154,7 +163,7 @@ def task(call: Any, size: Any, stage: int, index: int) -> bool:
         for row in range(chunk.top, chunk.bottom):
             _emit(call, size, chunk, row)
     elif stage < _SETTLE:
-        for column in range(chunk.left, chunk.right, LANES):
+        for column in range(chunk.left, chunk.edge, LANES):
             _clear(call, size, chunk, column)
         for row in range(chunk.top, chunk.bottom, _STRIP):
             for column in range(chunk.left, chunk.right, LANES):
