@@ -12,7 +12,7 @@ import numpy as np
 import jaxnorm
 from tests.support import error, normal, with_gradients
 
-_SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 33, 48, 64, 100, 129, 257, 1030, 4099]
+_SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 33, 48, 64, 100, 129, 257, 1030, 4099, 40001]
 
 
 def _draw(seed):

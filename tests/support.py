@@ -170,6 +170,9 @@ OTHERS = [
     Layout("per token", jaxnorm.layer_norm, (3, 200, 130), (3, 200, 130), (2,)),
     Layout("per head", jaxnorm.rms_norm, (2, 210, 5, 64), (1, 1, 5, 64), (3,), centered=False),
     Layout("many rows", jaxnorm.layer_norm, (20001, 9), (1, 9), (1,)),
+    Layout(
+        "one image", _with(batch_norm, feature_axes=1), (2, 3, 201, 199), (1, 3, 1, 1), (0, 2, 3)
+    ),
     Layout("long rows", jaxnorm.layer_norm, (3, 50001), (1, 50001), (1,)),
     Layout(
         "whole image",

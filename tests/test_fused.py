@@ -134,6 +134,18 @@ def test_statistics_with_no_member_normalize_to_zero(layout, form):
     assert not found["scale"].any()
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu", "elu"])
+def test_padding_with_the_lowest_float_puts_no_nan_into_a_gradient(activation, implementation):
+    mask = np.array([[True, True, False]])
+    arrays = {
+        "x": np.array([[-2, 2, np.finfo("float32").min]], "float32"),
+        "scale": np.full(3, 9, "float32"),
+    }
+    options = {"mask": mask, "activation": activation, "implementation": implementation}
+    found = _run(jaxnorm.layer_norm, arrays, mask.astype("float32"), **options)
+    chex.assert_tree_all_finite((found["x"], found["scale"]))
+
+
 def test_masks_put_no_nan_into_higher_derivatives(implementation):
     x = np.array([[1, 2, 4, np.nan], [np.inf, 1, 3e38, 2], [5, 6, 7, 8]], "float32")
     mask = np.array([[1, 1, 1, 0], [0, 1, 0, 1], [0, 0, 0, 0]])

@@ -42,7 +42,8 @@ def _tanh(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
 
 def _silu(xp: Any, z: Any, _: float) -> tuple[Any, Any]:
     gate, slope = xp.sigmoid_and_slope(z)
-    return z * gate, gate + z * slope
+    # A huge masked value may have made z infinite, and must not make a gradient NaN.
+    return z * gate, gate + xp.clip(z, -1e3, 1e3) * slope
 
 
 def _gelu(xp: Any, z: Any, _: float) -> tuple[Any, Any]:

@@ -43,7 +43,9 @@ def make_variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     )
     inputs, results = _by_field(dtype, arrays), _by_field(dtype, xla.result_types(request, arrays))
     checks_bounds = os.environ.get("JAXNORM_CHECK_BOUNDS") == "1"
-    return Variant(plan.layout, request.direction, problem, inputs, results, checks_bounds)
+    return Variant(
+        plan.layout, plan.in_stretches, request.direction, problem, inputs, results, checks_bounds
+    )
 
 
 def register(variant: Variant) -> str:
@@ -82,12 +84,8 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
 
     buffers, tree = jax.tree.flatten(_by_field(buffer, variant.results))
     if variant.has_scratch:
-        # Room for four float64 sums per chunk and column. JAX may have that dtype switched off, and
-        # complex64 is as wide.
-        sizes = plan.sizes
-        assert isinstance(sizes, Columns)
-        length = 4 * plan.schedule.units // sizes.tiles * sizes.chunks * sizes.width
-        buffers.append(jax.ShapeDtypeStruct((length,), jnp.complex64))
+        # JAX may have float64 switched off, and complex64 is as wide.
+        buffers.append(jax.ShapeDtypeStruct((plan.scratch,), jnp.complex64))
     kernel = jax.ffi.ffi_call(register(variant), buffers)
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
     flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))

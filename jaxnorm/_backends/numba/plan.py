@@ -19,6 +19,9 @@ _STREAMING_BYTES = 2**23
 
 class Plan(NamedTuple):
     layout: Layout
+    in_stretches: bool
+    scratch: int
+    """Room for four float64 sums for each chunk and column, or each stretch and row."""
     schedule: Schedule
     sizes: Rows | Columns
     parameter_shape: tuple[int, ...]
@@ -81,16 +84,25 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         return tuple(sizes.get(position, 1) for position in range(-len(shape), 0))
 
     layout, sizes, per_parameter, per_statistic = _view(outer, down, across, within)
-    units, chunks, finishing = _size(per_parameter[0]), 0, 0
+    units, chunks, finishing, scratch = _size(per_parameter[0]), 0, 0, 0
+    few = _size(outer, across) <= {"wide rows": LANES, "rows": 4}.get(layout, 0)
+    in_stretches = (
+        few and isinstance(sizes, Rows) and units == sizes.inner == 1 and sizes.width >= 4 * STRETCH
+    )
     if isinstance(sizes, Columns):
+        scratch = 4 * units * sizes.chunks * sizes.width
         units, chunks = units * sizes.tiles, sizes.chunks
+    elif in_stretches:
+        sizes = sizes._replace(slabs=1, levels=1, ahead=16 * LANES)
+        chunks = _ceil(sizes.width, STRETCH)
+        scratch = 4 * chunks * LANES
     else:
         if layout == "wide rows" and sizes.slabs > 1 and {"dscale", "dbias"} & {*request.wanted}:
             finishing = units * _ceil(sizes.inner * sizes.width, STRETCH)
         units *= sizes.slabs
     # Streaming suffers where it shares a cache line with the plain stores at the ends of a run.
     itemsize = arrays.x.dtype.itemsize
-    streams = elements * itemsize >= _STREAMING_BYTES and (
+    streams = elements * itemsize > _STREAMING_BYTES and (
         sizes.width * itemsize % 64 == 0 or sizes.width >= 512
     )
     schedule = Schedule(
@@ -101,7 +113,15 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         most_threads=max(1, elements // _ELEMENTS_PER_THREAD),
         streams=streams,
     )
-    return Plan(layout, schedule, sizes, spanning(per_parameter), spanning(per_statistic))
+    return Plan(
+        layout,
+        in_stretches,
+        scratch,
+        schedule,
+        sizes,
+        spanning(per_parameter),
+        spanning(per_statistic),
+    )
 
 
 def _view(

@@ -8,8 +8,8 @@ from jaxnorm._maths.problem import Arrays, Problem
 LANES = 16
 BLOCK = 16
 """The most terms that are added in a row in float32, before moving to a wider or a fresh sum."""
-STRETCH = 4096
-"""How many parameter gradients one finishing task adds up."""
+STRETCH = 8192
+"""How much of a long row, or of its parameters' gradients, one task takes."""
 
 Size: TypeAlias = Any
 """An integer in a plan, and the value of that integer in a kernel."""
@@ -22,6 +22,8 @@ class Variant(NamedTuple):
     """All that one compiled kernel depends on. It serves every shape."""
 
     layout: Layout
+    in_stretches: bool
+    """Whether rows are cut lengthwise."""
     direction: str
     problem: Problem
     inputs: Arrays
@@ -36,7 +38,7 @@ class Variant(NamedTuple):
 
     @property
     def has_scratch(self) -> bool:
-        return self.layout == "columns" and self.gathers
+        return (self.layout == "columns" or self.in_stretches) and self.gathers
 
 
 class Stage(enum.IntEnum):

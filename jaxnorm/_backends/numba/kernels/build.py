@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import numba
 
 from jaxnorm._backends.numba import machine
-from jaxnorm._backends.numba.kernels import columns, ffi, rows, threads
+from jaxnorm._backends.numba.kernels import columns, ffi, rows, stretches, threads
 from jaxnorm._backends.numba.kernels.staging import OPTIONS, staged
 from jaxnorm._backends.numba.sizes import Columns, Rows, Variant
 
@@ -25,6 +25,7 @@ _compile_once = functools.cache(_compile)
 
 def _task(variant: Variant) -> Callable[..., int]:
     task, record = (columns.task, Columns) if variant.layout == "columns" else (rows.task, Rows)
+    task = stretches.task if variant.in_stretches else task
     unpack = staged(lambda frame: ffi.unpack(frame, variant))
     read_sizes = staged(lambda frame: ffi.sizes(frame, record))
 

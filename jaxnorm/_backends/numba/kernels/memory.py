@@ -116,6 +116,11 @@ class Buffer:
             aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
             choose(streams & aligned, lambda: _stream(value, pointer, size), whole)
 
+    def after(self, at: Value) -> "Buffer":
+        """The rest of the array, from an index on."""
+        length = None if self.length is None else self.length - at
+        return Buffer(self._locate(at, SCALAR), length, self.dtype)
+
     def prefetch(self, at: Value, write: bool = False) -> None:
         """A hint, which may point past the end."""
         pointer = at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])

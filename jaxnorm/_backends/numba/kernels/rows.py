@@ -81,7 +81,7 @@ def _new_stash(call: Call, anchor: Value) -> Any:
 
 
 @staged
-def _gather(
+def gather(
     call: Call,
     size: Rows,
     outer: Value,
@@ -90,19 +90,21 @@ def _gather(
     attempt: Value,
     stash: Any,
     slot: Value,
+    left: Value,
+    right: Value,
 ) -> None:
-    """Stashes one statistic's totals."""
+    """Stashes one statistic's totals, from `left` to `right` in each of its pieces."""
 
     def gather_piece(piece: Value, context: Context, totals: Any) -> Any:
         def gather_block(block: Value, totals: Any) -> Any:
-            done = block * _BLOCK_ELEMENTS
-            length = lanes.clip(size.width - done, 0, _BLOCK_ELEMENTS)
+            done = left + block * _BLOCK_ELEMENTS
+            length = lanes.clip(right - done, 0, _BLOCK_ELEMENTS)
             return steps.add(
                 totals, steps.gather(call, run_of(piece * size.width + done, length), context)
             )
 
         totals = repeat(
-            divmod(size.width + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], gather_block, totals
+            divmod(right - left + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], gather_block, totals
         )
         if call.measures or call.variant.layout != "pieces":
             return totals
@@ -116,7 +118,7 @@ def _gather(
 
 
 @staged
-def _settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, stash: Any) -> Any:
+def settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, stash: Any) -> Any:
     totals = steps.each_buffer(lambda buffer: buffer.load(row.constant(0), count), stash)
     if call.variant.layout == "rows":
         steps.store_parameter_gradients(call, row, count, totals)
@@ -127,15 +129,15 @@ def _settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, st
 
 
 @staged
-def _emit(call: Call, size: Rows, outer: Value, index: Value) -> None:
+def emit(call: Call, size: Rows, outer: Value, index: Value, left: Value, right: Value) -> None:
     def emit_piece(piece: Value, context: Context, _: None) -> None:
-        steps.emit(call, piece * size.width, size.width, context)
+        steps.emit(call, piece * size.width + left, right - left, context)
 
     _over_pieces(call, size, outer, index, None, None, emit_piece, None)
 
 
 @staged
-def _clear_partials(call: Call, start: Value, length: Value, distance: Value | None) -> None:
+def clear_partials(call: Call, start: Value, length: Value, distance: Value | None) -> None:
     """Clears partial gradients, after adding them to those `distance` before them."""
     buffers = (call.results.dscale, call.results.dbias)
 
@@ -179,7 +181,7 @@ def task(call: Any, size: Any, stage: int, unit: int) -> bool:
     stash, span = _new_stash(call, unit), size.inner * size.width
     # Parameter gradients are summed over a block of rows, then over blocks, to keep sums short.
     slab_sums = unit * size.levels * span
-    _clear_partials(call, slab_sums, size.levels * span, None)
+    clear_partials(call, slab_sums, size.levels * span, None)
     for block in range(first, last, BLOCK):
         sums = slab_sums if block == first else slab_sums + span
         head, end = block * size.inner, min(block + BLOCK, last) * size.inner
@@ -187,12 +189,14 @@ def task(call: Any, size: Any, stage: int, unit: int) -> bool:
             count, row = min(size.batch, end - head), outer * size.middle * size.inner + head
             for attempt in range(2):
                 for slot in range(count):
-                    _gather(call, size, outer, head + slot, sums, attempt, stash, slot)
-                if not _settle(call, size, row, count, attempt, stash):
+                    gather(
+                        call, size, outer, head + slot, sums, attempt, stash, slot, 0, size.width
+                    )
+                if not settle(call, size, row, count, attempt, stash):
                     break
             for slot in range(count):
-                _emit(call, size, outer, head + slot)
+                emit(call, size, outer, head + slot, 0, size.width)
             head += count
         if block != first:
-            _clear_partials(call, sums, span, span)
+            clear_partials(call, sums, span, span)
     return False
