@@ -41,6 +41,9 @@ def test_a_label_out_of_range_picks_no_class(conditional, wrong):
     labels = np.array([0, 2, wrong, 2, 0, 0])
     with pytest.raises(ValueError, match=f"from 0 to 2, but one is {wrong}"):
         conditional(X, labels)
+    constant = jnp.asarray(labels)
+    with pytest.raises(ValueError, match=f"but one is {wrong}"):
+        jax.jit(lambda x: conditional(x, constant))(X)
     y = jax.jit(lambda labels: conditional(X, labels, update_stats=False))(labels)
     np.testing.assert_array_equal(np.isnan(y).any((1, 2)), labels == wrong)
 

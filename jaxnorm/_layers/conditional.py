@@ -31,7 +31,8 @@ def look_up(
             f"{shape[:1]}, or floating class weights of shape {(*shape[:1], classes)}."
         )
     if not mixed and not isinstance(labels, jax.core.Tracer):
-        wrong = np.asarray(labels)[np.asarray((labels < 0) | (labels >= classes))]
+        known = np.asarray(labels)
+        wrong = known[(known < 0) | (known >= classes)]
         if wrong.size:
             raise InputError(f"labels must be from 0 to {classes - 1}, but one is {wrong[0]}.")
 
