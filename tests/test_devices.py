@@ -88,6 +88,17 @@ def test_unequal_and_empty_shards_equal_the_joined_batch(mapper, implementation)
     assert_close(found, expected, 1e-5)
 
 
+def test_running_statistics_equal_those_of_the_joined_batch(build, implementation):
+    def train(x, mask, **options):
+        options |= {"unbiased_variance": True, "implementation": implementation}
+        layer = build("BatchNorm", X, use_running_average=False, momentum=0.5, **options)
+        return layer(x, mask=mask), (layer["mean"], layer["var"])
+
+    specs = {"mesh": _mesh(), "in_specs": P("data"), "out_specs": (P("data"), P())}
+    synced = jax.jit(jax.shard_map(functools.partial(train, axis_name="data"), **specs))
+    assert_close(synced(X, MASK), train(X, MASK))
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_gradient_inside_shard_map(check_vma, implementation):
     def local(x, mask, dy, scale):

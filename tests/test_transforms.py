@@ -128,6 +128,32 @@ def test_transform(name, layer, implementation):
     assert implementations_in(program) >= {(direction, implementation) for direction in directions}
 
 
+def _the_rest(implementation):
+    """All other functions in one chain, with a mask."""
+
+    def run(x, scale):
+        options = {"implementation": implementation}
+        mean, var, _ = jaxnorm.moments(x, 0, mask=X > -1, **options)
+        x = jaxnorm.batch_norm_inference(x, mean, var + 1, scale, **options)
+        x = jaxnorm.group_norm(x, scale, num_groups=1, **options)
+        x = jaxnorm.instance_norm(jnp.sin(x)[None], **options)[0]
+        x = jaxnorm.l2_normalize(jaxnorm.rms_norm(x, scale, **options) + 1, **options)
+        return jaxnorm.normalize(x, mean, var + 1, **options), var
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name", ["jvp of jit", "hessian", "nested vmap", "vmap over parameters", "scan", "checkpoint"]
+)
+def test_transform_of_the_other_functions(name):
+    def run(implementation):
+        return jax.jit(lambda: TRANSFORMS[name][0](_the_rest(implementation)))()
+
+    named = "numba" if jax.default_backend() == "cpu" else "xla"
+    assert_close(run(named), run("autodiff"), 1e-4)
+
+
 @pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_nans, jax.check_tracer_leaks])
 def test_debugging_modes(mode, implementation):
     ours = _ours("batch", implementation)
