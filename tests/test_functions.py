@@ -110,7 +110,6 @@ MISTAKES = [
     ("layer_norm", {"activation": "swish2"}, "activation must be one of relu"),
     ("layer_norm", {"activation": ("relu", 0.1)}, "activation must be"),
     ("layer_norm", {"implementation": "cuda"}, "implementation must be None"),
-    ("layer_norm", {"implementation": "mosaic"}, "has no kernel"),
     ("layer_norm", {"x": X * 1j, "implementation": "numba"}, "no kernel for complex"),
     ("batch_norm", {"axis_name": "batch"}, "axis_name='batch' is not bound"),
     ("batch_norm", {"x": 1.0}, "Give x a feature axis"),

@@ -108,12 +108,9 @@ def output_dtype(value: Any) -> np.dtype | None:
 
 
 def implementation(value: Any) -> Implementation | None:
-    if value == "mosaic":
-        raise InputError("implementation='mosaic' has no kernel for this layer. Pass None for XLA.")
     if value is not None and value not in get_args(Implementation):
-        raise InputError(
-            f"implementation must be None, 'xla', 'numba' or 'autodiff', but is {value!r}."
-        )
+        names = ", ".join(map(repr, get_args(Implementation)))
+        raise InputError(f"implementation must be None or one of {names}, but is {value!r}.")
     return value
 
 
