@@ -1,27 +1,23 @@
 """Batch normalization's modes, and its running statistics."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import sharding
 from jaxnorm._functions import checks, geometry
-from jaxnorm._functions.call import Geometry, Moments, promote
+from jaxnorm._functions.call import Geometry, Moments
 from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._layers import common
-
-
-class Running(NamedTuple):
-    mean: Any
-    var: Any
+from jaxnorm._layers import running as averages
+from jaxnorm._layers.running import Running
 
 
 class Step(NamedTuple):
     y: jax.Array
     moments: Moments | None = None
-    updated: Running | None = None
+    updated: dict[str, Any] | None = None
+    """New values for the layer's statistics, by name."""
 
 
 def batch_geometry(layer: Any, shape: Shape) -> Geometry:
@@ -29,7 +25,9 @@ def batch_geometry(layer: Any, shape: Shape) -> Geometry:
 
 
 def check_settings(layer: Any, asks_for_running: bool | None) -> None:
-    checks.scalar("momentum", layer.momentum, 1, "It is the weight of the old value, such as 0.99.")
+    if layer.momentum is not None:
+        advice = "It is the weight of the old value, such as 0.99, or None to weigh all alike."
+        checks.scalar("momentum", layer.momentum, 1, advice)
     if not layer.track_running_stats and (layer.frozen or asks_for_running):
         asked = "frozen=True" if layer.frozen else "use_running_average=True"
         raise InputError(
@@ -50,6 +48,7 @@ def step(
     use_running: bool,
     update: bool,
     initializing: bool = False,
+    count: Any = None,
     **arrays: Any,
 ) -> Step:
     """Normalizes by the running statistics or by the batch's, which may then update them."""
@@ -67,28 +66,18 @@ def step(
             f"the running statistics have shape {jnp.shape(running.mean)}, but x of shape "
             f"{arrays['x'].shape} has features of shape {moments.mean.shape}. Check `axis`."
         )
-    return Step(y, moments, _update(running, moments, layer.momentum, layer.unbiased_variance))
+    if averages.counts_updates(layer):
+        count = _checked_count(count, moments.mean.shape)
+    updated = averages.update(running, count, moments, layer.momentum, layer.unbiased_variance)
+    return Step(y, moments, updated)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _update(running: Running, batch: Moments, momentum: jax.Array, unbiased: bool) -> Running:
-    """A moving average that no bad batch can poison."""
-    mean, var, count = sharding.shard_like(running.mean, batch)
-    if unbiased:
-        var = var * (count / jnp.maximum(count - 1, 1))
-
-    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-        wide = promote(old, new)
-        weight = jnp.asarray(momentum).astype(wide)
-        # A bad value is dropped before any product, or its gradient would be NaN.
-        new = jnp.where(jnp.isfinite(new), new, 0).astype(wide)
-        blended = weight * old.astype(wide) + (1 - weight) * new
-        return blended.astype(wide if jnp.iscomplexobj(new) else old.dtype)
-
-    blended = Running(blend(running.mean, mean), blend(running.var, var))
-    sound = functools.reduce(jnp.logical_and, map(jnp.isfinite, (mean, var, *blended)))
-
-    return Running(
-        jnp.where(sound & (count > 0), blended.mean, running.mean.astype(blended.mean.dtype)),
-        jnp.where(sound & (count > 1), blended.var, running.var),
-    )
+def _checked_count(count: Any, shape: Shape) -> Any:
+    if count is None or jnp.shape(count) != shape:
+        found = "there is none" if count is None else f"it has shape {jnp.shape(count)}"
+        raise InputError(
+            "debias=True and momentum=None need a batch statistic `count` beside `mean`, but "
+            f"{found}. Add jnp.full({shape}, float(steps)), where steps is how many batches the "
+            "statistics have seen (0 starts afresh), or let `recalibrate` set all three."
+        )
+    return jnp.asarray(count)

@@ -14,11 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm._functions import checks
 from jaxnorm._functions.checks import AxisName, Groups, Shape
 from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm._layers.running import Running, counts_updates
 from jaxnorm._linen import base
 
 
 class _BatchExtras(base.Extras, kw_only=True):
     unbiased_variance: bool = False
+    debias: bool = False
     frozen: bool = False
     fixed_parameters: bool = False
     track_running_stats: bool = True
@@ -30,7 +32,7 @@ class _KeywordBatchNorm(_BatchExtras, kw_only=True):
 
     use_running_average: bool | None = None
     axis: int = -1
-    momentum: float = 0.99
+    momentum: float | None = 0.99
     epsilon: float = 1e-5
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
@@ -42,12 +44,20 @@ class _KeywordBatchNorm(_BatchExtras, kw_only=True):
     axis_index_groups: Groups = None
 
 
-def _running_variables(module: Any, shape: Shape) -> Any:
+def _running_variables(module: Any, shape: Shape) -> dict[str, Any]:
     if not module.track_running_stats:
-        return None
+        return {}
     dtype = jnp.float32 if getattr(module, "force_float32_reductions", True) else module.param_dtype
-    mean = module.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
-    return mean, module.variable("batch_stats", "var", jnp.ones, shape, dtype)
+    # A count of 0 beside a checkpoint's statistics would have the next step overwrite them.
+    counted = module.has_variable("batch_stats", "count")
+    counted = counted or not module.has_variable("batch_stats", "mean")
+    variables = {
+        "mean": module.variable("batch_stats", "mean", jnp.zeros, shape, dtype),
+        "var": module.variable("batch_stats", "var", jnp.ones, shape, dtype),
+    }
+    if counts_updates(module) and counted:
+        variables["count"] = module.variable("batch_stats", "count", jnp.zeros, shape, jnp.float32)
+    return variables
 
 
 def _run(
@@ -58,15 +68,17 @@ def _run(
     use_running = module.frozen
     if module.track_running_stats and not module.frozen:
         use_running = nn.merge_param("use_running_average", module.use_running_average, asked)
-    running = variables and batch.Running(*(variable.value for variable in variables))
+    stored = {name: variable.value for name, variable in variables.items()}
+    running = Running(stored.pop("mean"), stored.pop("var")) if stored else None
     y, moments, updated = step(
-        running, use_running=use_running, initializing=module.is_initializing(), **rest
+        running, use_running=use_running, initializing=module.is_initializing(), **stored, **rest
     )
     if module.sow_moments and moments is not None:
         module.sow("intermediates", "moments", moments)
     if updated is not None:
         try:
-            variables[0].value, variables[1].value = updated
+            for name, value in updated.items():
+                variables[name].value = value
         except errors.ModifyScopeVariableError as error:
             error.add_note(
                 "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
@@ -86,6 +98,9 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
         activation: Applied after the norm and the residual, as in `batch_norm`.
         zero_centered_scale: Store the scale as an offset from 1. It then starts at zeros.
         implementation: As in `batch_norm`.
+        momentum: The weight of the old running value, or None for the plain average of all batches.
+        debias: Give the initial 0 and 1 no weight in the running statistics. With this or with
+            `momentum=None`, the batch statistic `count` holds each channel's number of updates.
         unbiased_variance: Average the unbiased variance into the running one, as PyTorch does.
         frozen: Always use the running statistics and never update them, whatever the mode.
         fixed_parameters: Let no gradient reach the scale or the bias.
@@ -100,6 +115,8 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
         >>> print(updates["batch_stats"]["mean"])
         [1.]
     """
+
+    momentum: float | None = 0.99  # type: ignore[assignment]
 
     @nn.compact
     def __call__(

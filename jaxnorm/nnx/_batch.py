@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.nn import initializers
 from jax.typing import ArrayLike
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry
 from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm._layers.running import Running, counts_updates
 from jaxnorm.nnx import _base
 
 _VARIABLES = ("mean", "var", "scale", "bias")
@@ -38,7 +40,7 @@ def _run(
     """Takes a step in the right mode, and stores what it leaves."""
     batch.check_settings(module, asked)
     use_running = module.frozen or (module.use_running_average if asked is None else asked)
-    running = batch.Running(mean, var) if module.track_running_stats else None
+    running = Running(mean, var) if module.track_running_stats else None
     if running is not None and use_running is None:
         raise checks.InputError(
             "No `use_running_average` argument was provided. Pass it to the constructor or the "
@@ -46,12 +48,16 @@ def _run(
         )
     if running is not None and not use_running:
         # The stored values, which a `promote_dtype` hook may have rounded.
-        running = batch.Running(*(v[...].reshape(mean.shape) for v in (module.mean, module.var)))
+        running = Running(*(v[...].reshape(mean.shape) for v in (module.mean, module.var)))
+        if counts_updates(module) and hasattr(module, "count"):
+            count = module.count[...]
+            rest["count"] = count.reshape(mean.shape) if count.size == mean.size else count
     y, moments, updated = step(running, use_running=use_running, **rest)
     if module.sow_moments and moments is not None:
         module.sow(nnx.Intermediate, "moments", moments)
     if updated is not None:
-        for variable, value in zip((module.mean, module.var), updated, strict=True):
+        for name, value in updated.items():
+            variable = getattr(module, name)
             variable[...] = jax.lax.stop_gradient(value).reshape(variable.shape)
     return y
 
@@ -74,6 +80,7 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
         num_features: int,
         *,
         unbiased_variance: bool = False,
+        debias: bool = False,
         frozen: bool = False,
         fixed_parameters: bool = False,
         track_running_stats: bool = True,
@@ -82,12 +89,15 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
     ) -> None:
         super().__init__(num_features, **arguments)
         self.unbiased_variance = unbiased_variance
+        self.debias = debias
         self.frozen = frozen
         self.fixed_parameters = fixed_parameters
         self.track_running_stats = track_running_stats
         self.sow_moments = sow_moments
         if not track_running_stats:
             del self.mean, self.var
+        if counts_updates(self):
+            self.count = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         with _base.blame(self):
             batch.check_settings(self, self.use_running_average)
 
