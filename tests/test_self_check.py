@@ -1,5 +1,7 @@
 """`python -m jaxnorm`."""
 
+import inspect
+
 import jax
 import pytest
 
@@ -10,8 +12,11 @@ from jaxnorm import _self_check
 def test_every_function_passes(capsys):
     assert _self_check.main([]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith(" pass")]
-    functions = {name for name in jaxnorm.__all__ if name.islower()} - {"which_implementation"}
-    assert {row[0] for row in rows} == functions
+    functions = dict(inspect.getmembers(jaxnorm, inspect.isfunction))
+    normalizations = {
+        name for name, f in functions.items() if [*inspect.signature(f).parameters][:1] == ["x"]
+    }
+    assert {row[0] for row in rows} == normalizations
     assert {row[1] for row in rows} == {"numba" if jax.default_backend() == "cpu" else "xla"}
 
 

@@ -1,11 +1,12 @@
 """Checks of arguments. Each error gives the rule, what was received and the likely fix."""
 
 import contextlib
+import functools
 import math
 import numbers
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, get_args
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,23 @@ Axes: TypeAlias = int | Sequence[int]
 AxisName: TypeAlias = Hashable | Sequence[Hashable]
 Groups: TypeAlias = Sequence[Sequence[int]] | None
 Shape: TypeAlias = tuple[int, ...]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_FOREIGN_KEYWORDS = {
+    ("eps",): "Pass it as epsilon.",
+    ("weight", "gamma"): "Pass it as scale.",
+    ("beta",): "Pass it as bias.",
+    ("affine", "elementwise_affine"): "Pass use_scale and use_bias.",
+    ("train", "training", "is_training"): "Pass use_running_average=False to train, True to test.",
+    ("axis", "dim"): "Use the name in the signature, such as reduction_axes or feature_axes.",
+    ("normalized_shape", "num_channels", "num_features", "features"): (
+        "Functions and linen layers read the width from x: leave it out. The layers in "
+        "jaxnorm.nnx take it as their first argument."
+    ),
+    ("rngs",): "The layers that take rngs are in jaxnorm.nnx. A linen layer gets a key in init.",
+}
 
 
 class InputError(ValueError):
@@ -41,6 +59,22 @@ def blame(layer: str) -> Iterator[None]:
         raise
 
 
+def advise_on_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Adds our spelling to Python's complaint about another library's keyword."""
+
+    @functools.wraps(function)
+    def advised(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **keywords)
+        except TypeError as error:
+            for names, advice in _FOREIGN_KEYWORDS.items():
+                if any(f"unexpected keyword argument {name!r}" in str(error) for name in names):
+                    error.add_note(advice)
+            raise
+
+    return advised
+
+
 def array(name: str, value: Any) -> Any:
     """A numeric array, without moving a NumPy one to the device yet."""
     if isinstance(value, jax.Array | np.ndarray):
@@ -50,7 +84,12 @@ def array(name: str, value: Any) -> Any:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise InputTypeError(f"{name} must be an array, but is {type(value).__name__}.") from error
+        complaint = f"{name} must be an array, but is {type(value).__name__}."
+        if isinstance(value, tuple) and len(value) == 2:
+            complaint += (
+                " batch_norm, and apply with mutable, return a pair: unpack it and pass the first."
+            )
+        raise InputTypeError(complaint) from error
 
 
 def integer(name: str, value: Any) -> int:
@@ -62,6 +101,11 @@ def integer(name: str, value: Any) -> int:
 def axes(name: str, value: Axes, shape: Shape) -> tuple[int, ...]:
     """Distinct axes of x, sorted and counted from the front."""
     rank = len(shape)
+    if value is None:
+        raise InputTypeError(
+            f"{name} must be an integer or several, but is None. For all axes of x of shape "
+            f"{shape}, pass {tuple(range(rank))}."
+        )
     listed = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     given = [integer(f"each of {name}", axis) for axis in listed]
     if not all(-rank <= axis < rank for axis in given):
@@ -80,9 +124,14 @@ def other_axes(shape: Shape, taken: Iterable[int]) -> tuple[int, ...]:
 def scalar(name: str, value: Any, high: float, advice: str) -> Any:
     """A real number in [0, high]. A traced one can be checked for its shape only."""
     if not isinstance(value, float):
-        checked = array(name, value)
+        try:
+            checked = array(name, value)
+        except InputTypeError as error:
+            raise InputTypeError(f"{error.complaint} {advice}") from None
         if checked.shape != () or jnp.iscomplexobj(checked):
-            raise InputError(f"{name} must be one real number, but is {jax.typeof(checked)}.")
+            raise InputError(
+                f"{name} must be one real number, but is {jax.typeof(checked)}. {advice}"
+            )
         if isinstance(value, jax.core.Tracer):
             return value
         value = float(value)
@@ -92,8 +141,27 @@ def scalar(name: str, value: Any, high: float, advice: str) -> Any:
     return value
 
 
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple | list) and all(type(size) is int for size in value)
+
+
 def epsilon(value: Any) -> Any:
+    # It comes first in most linen layers, where PyTorch and NNX take the width.
+    if _is_shape(value) or (type(value) is int and value > 1):
+        raise InputTypeError(
+            f"epsilon must be one real number, but {value} looks like a width. A linen layer reads "
+            "that from x: leave it out. If it is the epsilon, write it as a float."
+        )
     return scalar("epsilon", value, math.inf, "A usual value is 1e-5.")
+
+
+def not_normalized_shape(scale: Any, shape: Shape) -> None:
+    """PyTorch's layer_norm takes the trailing shape where ours takes the scale."""
+    if _is_shape(scale) and tuple(scale) == shape[-len(scale) :]:
+        raise InputError(
+            f"scale={scale} looks like a normalized_shape. Leave it out, and to reduce more than "
+            "the last axis, pass reduction_axes and feature_axes."
+        )
 
 
 def output_dtype(value: Any) -> np.dtype | None:
@@ -149,12 +217,21 @@ def per_feature(name: str, value: jax.Array, shape: Shape, features: Shape) -> j
         return jnp.expand_dims(value, other_axes(shape, features))
     if value.ndim in (0, len(shape)) and _broadcasts(value.shape, shape):
         return at_rank(value, len(shape))
-    fits = [axis for axis, size in enumerate(shape) if value.shape == (size,)]
-    hint = f" It would fit axis {fits[-1]}: is that where the features are?" if fits else ""
     raise InputError(
         f"{name} has shape {value.shape}, but x of shape {shape} with features along {features} "
-        f"needs {expected}, or a shape of rank {len(shape)} that broadcasts to x.{hint}"
+        f"needs {expected}, or a shape of rank {len(shape)} that broadcasts to x. "
+        + (where_it_fits(value.shape, shape) or f"Give {name} the shape {expected}.")
     )
+
+
+def where_it_fits(features: Shape, shape: Shape) -> str:
+    """Advice for features that match other axes of x, as with channels first; or nothing."""
+    for start in reversed(range(len(shape))):
+        if shape[start : start + len(features)] == features:
+            found = tuple(range(start, start + len(features)))
+            where = f"axis {start}" if len(found) == 1 else f"axes {found}"
+            return f"It would fit {where}: if the features are there, name that as their axis."
+    return ""
 
 
 def per_element(name: str, value: jax.Array, shape: Shape) -> jax.Array:

@@ -10,6 +10,7 @@ from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._maths.problem import Implementation
 
 
+@checks.advise_on_keywords
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -63,6 +64,7 @@ def group_norm(
     return results.y
 
 
+@checks.advise_on_keywords
 def instance_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -109,6 +111,7 @@ def instance_norm(
     return results.y
 
 
+@checks.advise_on_keywords
 def l2_normalize(
     x: ArrayLike,
     axis: Axes = -1,

@@ -1,15 +1,18 @@
 """Layer and RMS normalization, alone and fused with the addition before them."""
 
+from typing import Any
+
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.call import call
+from jaxnorm._functions.call import Results, call
 from jaxnorm._functions.checks import Axes, AxisName, Groups
-from jaxnorm._maths.problem import Implementation
+from jaxnorm._maths.problem import Implementation, Spread
 
 
+@checks.advise_on_keywords
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -38,26 +41,10 @@ def layer_norm(
         ...     print(layer_norm(jnp.array([40000.0, 40001.0, 40002.0, 40003.0])))
         [-1.342 -0.447  0.447  1.342]
     """
-    with checks.blame("layer_norm"):
-        x = checks.array("x", x)
-        results = call(
-            geometry.layer("layer_norm", "variance", x.shape, reduction_axes, feature_axes),
-            x=x,
-            scale=scale,
-            bias=bias,
-            epsilon=epsilon,
-            mask=mask,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            residual=residual,
-            activation=activation,
-            zero_centered_scale=zero_centered_scale,
-            dtype=dtype,
-            implementation=implementation,
-        )
-    return results.y
+    return _normalize("layer_norm", "variance", add_first=False, **locals()).y
 
 
+@checks.advise_on_keywords
 def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -82,26 +69,10 @@ def rms_norm(
         ...     print(rms_norm(jnp.array([1.0, 7.0])))
         [0.2 1.4]
     """
-    with checks.blame("rms_norm"):
-        x = checks.array("x", x)
-        results = call(
-            geometry.layer("rms_norm", "mean_square", x.shape, reduction_axes, feature_axes),
-            x=x,
-            scale=scale,
-            bias=bias,
-            epsilon=epsilon,
-            mask=mask,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            residual=residual,
-            activation=activation,
-            zero_centered_scale=zero_centered_scale,
-            dtype=dtype,
-            implementation=implementation,
-        )
-    return results.y
+    return _normalize("rms_norm", "mean_square", add_first=False, **locals()).y
 
 
+@checks.advise_on_keywords
 def add_layer_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -127,26 +98,11 @@ def add_layer_norm(
         ...     print(y, total)
         [-1.  1.] [1. 7.]
     """
-    with checks.blame("add_layer_norm"):
-        x = checks.array("x", x)
-        results = call(
-            geometry.layer("add_layer_norm", "variance", x.shape, reduction_axes, feature_axes),
-            x=x,
-            skip=checks.array("residual", residual),
-            scale=scale,
-            bias=bias,
-            epsilon=epsilon,
-            mask=mask,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            activation=activation,
-            zero_centered_scale=zero_centered_scale,
-            dtype=dtype,
-            implementation=implementation,
-        )
+    results = _normalize("add_layer_norm", "variance", add_first=True, **locals())
     return results.y, results.total
 
 
+@checks.advise_on_keywords
 def add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -172,21 +128,25 @@ def add_rms_norm(
         ...     print(y, total)
         [0.2 1.4] [1. 7.]
     """
-    with checks.blame("add_rms_norm"):
-        x = checks.array("x", x)
-        results = call(
-            geometry.layer("add_rms_norm", "mean_square", x.shape, reduction_axes, feature_axes),
-            x=x,
-            skip=checks.array("residual", residual),
-            scale=scale,
-            bias=bias,
-            epsilon=epsilon,
-            mask=mask,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            activation=activation,
-            zero_centered_scale=zero_centered_scale,
-            dtype=dtype,
-            implementation=implementation,
-        )
+    results = _normalize("add_rms_norm", "mean_square", add_first=True, **locals())
     return results.y, results.total
+
+
+def _normalize(
+    name: str,
+    spread: Spread,
+    *,
+    add_first: bool,
+    x: ArrayLike,
+    reduction_axes: Axes,
+    feature_axes: Axes,
+    **keywords: Any,
+) -> Results:
+    """Takes a caller's `locals()`, which are its arguments only while it has assigned nothing."""
+    with checks.blame(name):
+        shape = (x := checks.array("x", x)).shape
+        checks.not_normalized_shape(keywords["scale"], shape)
+        layout = geometry.layer(name, spread, shape, reduction_axes, feature_axes)
+        if add_first:
+            keywords["skip"] = checks.array("residual", keywords.pop("residual"))
+        return call(layout, x=x, **keywords)
