@@ -49,18 +49,18 @@ _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _LINE = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<operands>.*?)\)")
 
 
-def _case(layer: str, shape: tuple[int, ...], **options) -> Case:
+def case(layer: str, shape: tuple[int, ...], **options) -> Case:
     return Case(options.get("activation", "plain"), layer, shape, "bfloat16", "bfloat16", **options)
 
 
 CASES = [
-    _case("batch", (64, 56, 56, 256)),
-    _case("batch", (64, 56, 56, 256), activation="relu"),
-    _case("layer", (8, 2048, 4096)),
-    _case("layer", (32, 512, 768)),
-    _case("rms", (8, 2048, 4096)),
-    _case("group", (16, 64, 64, 320)),
-    _case("group", (16, 64, 64, 320), activation="silu"),
+    case("batch", (64, 56, 56, 256)),
+    case("batch", (64, 56, 56, 256), activation="relu"),
+    case("layer", (8, 2048, 4096)),
+    case("layer", (32, 512, 768)),
+    case("rms", (8, 2048, 4096)),
+    case("group", (16, 64, 64, 320)),
+    case("group", (16, 64, 64, 320), activation="silu"),
 ]
 
 

@@ -1,6 +1,7 @@
 """Takes the statistics of x in plain `jax.numpy`."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def _in_units(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
     axes, mask = problem.axes, arrays.mask
     # A masked sample could be empty.
     seen = shaping.sample(arrays.x, axes) if mask is None else arrays.x
-    x, seen = (_floating(array, problem) for array in (arrays.x, lax.stop_gradient(seen)))
+    x, seen = arrays.x, _floating(lax.stop_gradient(seen), problem)
     if problem.centered:
         pivot, magnitude = locate(seen, axes, mask, 1 / _count(seen, axes, mask, seen.real.dtype))
     else:
@@ -57,15 +58,15 @@ def _in_units(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
         # The rest of x may be far larger than a tiny sample, and must still be squared.
         magnitude = jnp.where(magnitude > 0, jnp.maximum(magnitude, 2.0**-50), 0)
     unit = formulas.choose_unit(xp, problem, magnitude, lax.stop_gradient(arrays.epsilon))
-    once, twice = (
-        formulas.keep(xp, mask, x if origin is None else x - origin) * factor
-        for origin, factor in shaping.copies((pivot, 1 / unit), 2)
-    )
+
+    def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
+        return formulas.powers(xp, arrays._replace(x=_floating(arrays.x, problem)))
+
     count = _count(x, axes, mask, unit.dtype) + jnp.zeros_like(unit)
-    first = shaping.sum(once, axes) if problem.centered else None
-    second = shaping.sum(xp.square(twice), axes)
-    shift, var = formulas.central_moments(xp, count, first, second)
-    return Summary(pivot, None if shift is None else shift * unit, unit, var, count)
+    sums = shaping.sums(
+        powers, Arrays(x, mask=mask, statistics=Statistics(pivot, rstd=1 / unit)), axes
+    )
+    return formulas.summarize(xp, pivot, unit, count, sums)
 
 
 def _floating(array: jax.Array, problem: Problem) -> jax.Array:
@@ -89,7 +90,4 @@ def locate(x: jax.Array, axes: tuple[int, ...], mask: Value, share: Value) -> tu
     low = x.min(axes, keepdims=True, where=mask, initial=jnp.inf)
     high = x.max(axes, keepdims=True, where=mask, initial=-jnp.inf)
     mean = formulas.keep(xp, mask, x * share).sum(axes, keepdims=True)
-    # The clip makes the pivot of constant data exact. It also keeps the compiler from folding the
-    # last product into x - pivot in one fusion and not in another, which would give two pivots.
-    filled = low <= high
-    return jnp.where(filled, jnp.clip(mean, low, high), 0), jnp.where(filled, high - low, 0)
+    return formulas.centre(xp, low, mean, high)

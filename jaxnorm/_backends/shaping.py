@@ -1,11 +1,14 @@
 """The steps of the XLA implementation that are best done differently on each platform."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+
+from jaxnorm._backends.elementwise import xp
+from jaxnorm._maths.problem import Arrays
 
 _STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
 """Primes, which do not fall in step with image borders or attention heads."""
@@ -25,6 +28,14 @@ class Shaping:
 
     def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
         return terms.sum(axes, keepdims=True)
+
+    def sums(self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int]) -> Any:
+        """The sums of the two parts of `terms(xp, arrays)`, each worked out from x on its own."""
+        parts = tuple(
+            terms(xp, arrays._replace(statistics=statistics))[index]
+            for index, statistics in enumerate(self.copies(arrays.statistics, 2))
+        )
+        return jax.tree.map(lambda part: self.sum(part, axes), parts)
 
 
 class Precise(Shaping):

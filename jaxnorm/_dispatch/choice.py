@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import jax
 
-from jaxnorm._backends import numba
+from jaxnorm._backends import mosaic, numba
 from jaxnorm._maths.problem import Arrays, Implementation, Pass, Value
+
+MOSAIC_PLATFORM = "cuda"
 
 
 class Target(NamedTuple):
@@ -13,6 +15,8 @@ class Target(NamedTuple):
 
     platform: str
     partitioned: bool
+    explicit: bool
+    """Whether every array's type tells how it is partitioned."""
     exported: bool
 
 
@@ -64,25 +68,37 @@ def _decide(request: Pass, avals: Arrays, target: Target) -> tuple[Implementatio
         return "xla", "x is empty"
     if named == "xla":
         return "xla", "asked for"
-    reason = _obstacle(target) or numba.obstacle(request, avals)
-    if named is None:
-        reason = reason or numba.drawback(request, avals)
-    reason = reason or numba.load(request, avals)
+    kernels = _mosaic_obstacle if named == "mosaic" else _numba_obstacle
+    if target.exported:
+        reason: str | None = "an exported program must run without jaxnorm"
+    else:
+        reason = kernels(request, avals, target)
     if reason is None:
-        return "numba", "asked for" if named else "the fastest for this array on a CPU"
+        return named or "numba", "asked for" if named else "the fastest for this array on a CPU"
     if named is None:
         return "xla", reason
     raise ValueError(
-        f"{request.problem.layer}: implementation='numba' cannot serve x of shape {avals.x.shape}: "
-        f"{reason}. Pass implementation=None to use XLA where the kernels do not apply."
+        f"{request.problem.layer}: implementation={named!r} cannot serve x of shape "
+        f"{avals.x.shape}: {reason}. Pass implementation=None to use XLA where the kernels do not "
+        "apply."
     )
 
 
-def _obstacle(target: Target) -> str | None:
+def _numba_obstacle(request: Pass, avals: Arrays, target: Target) -> str | None:
     if target.platform != "cpu":
-        return "the kernels run on a CPU only"
-    if target.exported:
-        return "an exported program must run without jaxnorm"
+        return "the Numba kernels run on a CPU only"
     if target.partitioned:
         return "the program is partitioned, and a kernel outside shard_map would gather x"
-    return None
+    return numba.obstacle(request, avals)
+
+
+def _mosaic_obstacle(request: Pass, avals: Arrays, target: Target) -> str | None:
+    """Never asked by default: no GPU has yet shown these kernels to be right and faster."""
+    if target.platform != MOSAIC_PLATFORM:
+        return "the Mosaic kernels run on an NVIDIA GPU only"
+    if target.partitioned and not target.explicit:
+        return (
+            "the program is partitioned automatically, and a kernel would gather x. Use shard_map "
+            "or an explicit mesh"
+        )
+    return mosaic.obstacle(request, avals)

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorm._backends import numba, xla
+from jaxnorm._backends import mosaic, numba, xla
 from jaxnorm._dispatch import choice, transforms
 from jaxnorm._maths.problem import Arrays, Pass
 
@@ -90,14 +90,18 @@ def _is_partitioned(context: Any) -> bool:
 
 def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) -> Any:
     module = context.module_context
+    avals = jax.tree.unflatten(tree, map(transforms.struct, context.avals_in))
+    mesh = context.avals_in[0].sharding.mesh
     target = choice.Target(
-        platform, _is_partitioned(module.axis_context), module.lowering_parameters.for_export
-    )
-    chosen = choice.choose(
-        request, jax.tree.unflatten(tree, map(transforms.struct, context.avals_in)), target
+        platform,
+        partitioned=_is_partitioned(module.axis_context),
+        explicit=bool(mesh.explicit_axes) and not mesh.auto_axes,
+        exported=module.lowering_parameters.for_export,
     )
     plain = xla.lowered_on_cpu if platform == "cpu" else xla.lowered_elsewhere
-    backend = numba.run if chosen == "numba" else plain
+    backend = {"numba": numba.run, "mosaic": mosaic.run, "xla": plain}[
+        choice.choose(request, avals, target)
+    ]
     return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
 
 
@@ -121,5 +125,6 @@ ad.primitive_jvps[pass_p] = _jvp
 ad.primitive_transposes[pass_p] = _transpose
 batching.fancy_primitive_batchers[pass_p] = _batch
 mlir.register_lowering(pass_p, functools.partial(_lower, "accelerator"))
-mlir.register_lowering(pass_p, functools.partial(_lower, "cpu"), platform="cpu")
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(pass_p, functools.partial(_lower, _platform), platform=_platform)
 register_partitioning(pass_p, _flat)

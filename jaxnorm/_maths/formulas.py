@@ -64,6 +64,27 @@ def with_unit(xp: Any, problem: Problem, summary: Summary, epsilon: Value) -> Su
     return summary._replace(unit=unit, var=summary.var / unit / unit)
 
 
+def centre(xp: Any, low: Value, mean: Value, high: Value) -> tuple[Value, Value]:
+    """A pivot from a rounded mean, and the range of the data: both 0 where there are none."""
+    # The clip makes the pivot of constant data exact. It also keeps a compiler from folding the
+    # last product into x - pivot in one fusion and not in another, which would give two pivots.
+    filled = low <= high
+    return xp.where(filled, xp.clip(mean, low, high), 0.0), xp.where(filled, high - low, 0.0)
+
+
+def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
+    """d and d^2, where d = (x - pivot) / unit. The statistics hold 1 / unit in place of rstd."""
+    pivot, _, per_unit, _ = arrays.statistics
+    deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot) * per_unit
+    return None if pivot is None else deviation, xp.square(deviation)
+
+
+def summarize(xp: Any, pivot: Value, unit: Value, count: Value, sums: Any) -> Summary:
+    """The summary, from the sums of `powers`."""
+    shift, var = central_moments(xp, count, *sums)
+    return Summary(pivot, None if shift is None else shift * unit, unit, var, count)
+
+
 def central_moments(xp: Any, count: Value, first: Value, second: Value) -> tuple[Value, Value]:
     """The shift and the variance, from the sums of d and of d^2, where d = x - pivot."""
     count = xp.where(count > 0, count, 1.0)

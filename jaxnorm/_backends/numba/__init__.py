@@ -1,6 +1,6 @@
 """Both passes as multi-threaded CPU kernels, compiled by Numba and called through XLA's FFI."""
 
 from jaxnorm._backends.numba.call import run
-from jaxnorm._backends.numba.support import drawback, load, obstacle
+from jaxnorm._backends.numba.support import obstacle
 
-__all__ = ["drawback", "load", "obstacle", "run"]
+__all__ = ["obstacle", "run"]

@@ -24,7 +24,7 @@ def _by_field(function: Any, *records: Arrays) -> Arrays:
     return jax.tree.map_with_path(lambda path, *leaves: function(path[0].name, *leaves), *records)
 
 
-def make_variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
+def _variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     compute = request.problem.compute_dtype.name
 
     def dtype(name: str, array: Any) -> str:
@@ -48,17 +48,22 @@ def make_variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     )
 
 
-def register(variant: Variant) -> str:
+def prepare(request: Pass, arrays: Arrays) -> tuple[Plan, Variant, str] | None:
+    """Loads the kernel, if the layout has one. The string is its name as an FFI target."""
     from jaxnorm._backends.numba import cache  # Imports LLVM, which small arrays never need.
 
-    return cache.register(variant)
+    plan = plans.make(request, arrays)
+    if plan is None:
+        return None
+    variant = _variant(request, plan, arrays)
+    return plan, variant, cache.register(variant)
 
 
 def run(request: Pass, arrays: Arrays) -> Arrays:
     """Computes what is wanted, given that there is no `obstacle`."""
-    plan = plans.make(request, arrays)
-    assert plan is not None
-    variant = make_variant(request, plan, arrays)
+    kernel = prepare(request, arrays)
+    assert kernel is not None
+    plan, variant, target = kernel
     shape = arrays.x.shape
 
     # Arrays as large as x keep their shape: a reshape fused into a neighbour slows that down.
@@ -86,9 +91,9 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
     if variant.has_scratch:
         # JAX may have float64 switched off, and complex64 is as wide.
         buffers.append(jax.ShapeDtypeStruct((plan.scratch,), jnp.complex64))
-    kernel = jax.ffi.ffi_call(register(variant), buffers)
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
-    flat = kernel(*operands, sizes=np.array([*plan.schedule, *plan.sizes], np.int64))
+    sizes = np.array([*plan.schedule, *plan.sizes], np.int64)
+    flat = jax.ffi.ffi_call(target, buffers)(*operands, sizes=sizes)
     flat = flat[:-1] if variant.has_scratch else flat
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
 

@@ -1,4 +1,4 @@
-"""What the kernels can serve, and where they are the faster choice. Each answer is a reason."""
+"""What the kernels can serve, and where they are the faster choice."""
 
 import functools
 import os
@@ -7,7 +7,6 @@ import warnings
 import jax
 
 from jaxnorm._backends.numba import call
-from jaxnorm._backends.numba import plan as plans
 from jaxnorm._maths.problem import Arrays, Pass
 
 _SMALL = 512
@@ -17,36 +16,23 @@ _DTYPES = {"float32", "bfloat16", "float16", "float64", "bool"}
 
 
 def obstacle(request: Pass, arrays: Arrays) -> str | None:
-    """Why no kernel can serve this pass."""
+    """Why this pass gets no kernel. If nothing stands in the way, the kernel is now loaded."""
+    named = request.problem.implementation is not None
     if os.name != "posix":
         return "the kernels need Linux or macOS"
     dtypes = [array.dtype for array in jax.tree.leaves(arrays)]
     dtypes += [] if request.problem.output_dtype is None else [request.problem.output_dtype]
     if others := sorted({dtype.name for dtype in dtypes} - _DTYPES):
         return f"there is no kernel for {others[0]}"
-    if plans.make(request, arrays) is None:
-        return "reduced and kept axes alternate too often for a kernel"
-    return None
-
-
-def drawback(request: Pass, arrays: Arrays) -> str | None:
-    """Why XLA is the better choice for a pass that a kernel could serve."""
-    if arrays.x.size <= _SMALL:
+    if not named and arrays.x.size <= _SMALL:
         return "x is small, and XLA fuses it with its neighbours"
-    return None
-
-
-def load(request: Pass, arrays: Arrays) -> str | None:
-    """Gets the kernel ready, or says why that failed."""
-    plan = plans.make(request, arrays)
-    assert plan is not None
     try:
-        call.register(call.make_variant(request, plan, arrays))
+        if call.prepare(request, arrays) is None:
+            return "reduced and kept axes alternate too often for a kernel"
     except (ImportError, OSError, RuntimeError) as error:
-        reason = f"the kernel could not be loaded: {error}"
-        if request.problem.implementation is None:
+        if not named:
             _warn_once(type(error).__name__)
-        return reason
+        return f"the kernel could not be loaded: {error}"
     return None
 
 

@@ -1,0 +1,110 @@
+"""Calls the kernels: buffers of rank 3 go in, and arrays shaped as XLA's would be come out."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnorm._backends import xla
+from jaxnorm._backends.mosaic import columns, rows
+from jaxnorm._backends.mosaic import plan as plans
+from jaxnorm._backends.mosaic.elementwise import xp
+from jaxnorm._backends.mosaic.plan import Plan
+from jaxnorm._backends.shaping import Frugal, Shaping
+from jaxnorm._maths.problem import Arrays, Pass
+
+_ELEMENTWISE = ("y", "dx", "dresidual")
+
+
+def run(request: Pass, arrays: Arrays) -> Arrays:
+    plan = plans.make(request, arrays)
+    assert plan is not None
+    return (_along_rows if plan.kind == "rows" else _down_columns)(request, plan, arrays)
+
+
+def _along_rows(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
+    kinds = xla.result_types(request, arrays)
+    gradients = kinds.dscale, kinds.dbias
+    dscale, dbias = jax.tree.map(lambda _: _partial_sums(plan), gradients)
+    kinds = kinds._replace(dscale=None, dbias=None)
+    buffers = _result_buffers(plan, kinds)._replace(dscale=dscale, dbias=dbias)
+    results = rows.run(request, plan, _buffers(plan, arrays.x, arrays), buffers)
+
+    def finish(partial: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
+        return xla.sum_to(_unflatten(plan, arrays.x, partial), kind.shape, Shaping()).astype(
+            kind.dtype
+        )
+
+    dscale, dbias = jax.tree.map(finish, (results.dscale, results.dbias), gradients)
+    results = _reshape(results._replace(dscale=None, dbias=None), kinds)
+    return results._replace(dscale=dscale, dbias=dbias)
+
+
+@dataclasses.dataclass(frozen=True)
+class _KernelSums(Frugal):
+    """XLA's implementation, with the sums over x taken by a kernel."""
+
+    request: Pass
+    plan: Plan
+
+    def sums(self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int]) -> Any:
+        inputs = _buffers(self.plan, arrays.x, arrays)
+        buffers = jax.tree.map(
+            lambda _: _partial_sums(self.plan), jax.eval_shape(functools.partial(terms, xp), arrays)
+        )
+        return jax.tree.map(
+            lambda partial: _unflatten(self.plan, arrays.x, partial).sum(axes, keepdims=True),
+            columns.gather(self.request, self.plan, terms, inputs, buffers),
+        )
+
+
+def _down_columns(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
+    written = tuple(name for name in request.wanted if name in _ELEMENTWISE)
+    kinds = xla.result_types(dataclasses.replace(request, wanted=written), arrays)
+    ready, results = xla.settle(request, arrays, _KernelSums(request, plan))
+    if written:
+        buffers = _result_buffers(plan, kinds)
+        found = _reshape(
+            columns.emit(request, plan, _buffers(plan, arrays.x, ready), buffers), kinds
+        )
+        results = results._replace(**{name: getattr(found, name) for name in written})
+    return request.select(results)
+
+
+def _buffers(plan: Plan, x: jax.Array, arrays: Arrays) -> Arrays:
+    """Each run of axes becomes one axis: of length 1, or as long as x's."""
+
+    def buffer(array: jax.Array) -> jax.Array:
+        shape = array.shape or (1,) * x.ndim
+        runs = [shape[run] if math.prod(shape[run]) == 1 else x.shape[run] for run in plan.runs]
+        array = array.astype(jnp.int8) if array.dtype == bool else array
+        return jnp.broadcast_to(array, sum(runs, ())).reshape([math.prod(run) for run in runs])
+
+    return jax.tree.map(buffer, arrays)
+
+
+def _result_buffers(plan: Plan, kinds: Arrays) -> Arrays:
+    return jax.tree.map(
+        lambda kind: jax.ShapeDtypeStruct(
+            [math.prod(kind.shape[run]) for run in plan.runs], kind.dtype
+        ),
+        kinds,
+    )
+
+
+def _reshape(buffers: Arrays, kinds: Arrays) -> Arrays:
+    return jax.tree.map(lambda buffer, kind: buffer.reshape(kind.shape), buffers, kinds)
+
+
+def _partial_sums(plan: Plan) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((plan.slabs, plan.rows.blocks, plan.columns.size), jnp.float32)
+
+
+def _unflatten(plan: Plan, x: jax.Array, partial: jax.Array) -> jax.Array:
+    """Adds up the blocks' sums, and brings them to the rank of x."""
+    slabs, down, across = (x.shape[run] for run in plan.runs)
+    return partial.sum(1).reshape(*slabs, *[1] * len(down), *across)

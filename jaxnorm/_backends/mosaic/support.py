@@ -1,0 +1,68 @@
+"""What the kernels can serve, and how they run on each shard of an explicit mesh."""
+
+import jax
+from jax import lax
+
+from jaxnorm._backends import xla
+from jaxnorm._backends.mosaic import plan as plans
+from jaxnorm._maths.problem import Arrays, Pass
+
+_OLDEST_JAX = (0, 11, 2)
+
+
+def obstacle(request: Pass, arrays: Arrays) -> str | None:
+    """Why no kernel can serve this pass."""
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"the kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or later"
+    dtypes = {array.dtype.name for array in jax.tree.leaves(arrays)}
+    dtypes.add(request.problem.compute_dtype.name)
+    if others := sorted(dtypes - {"float32", "bfloat16", "float16", "bool"}):
+        return f"there is no kernel for {others[0]}"
+    if any(_mesh_axes(arrays.x, axis) for axis in request.problem.axes):
+        return "a normalized axis is sharded, and a kernel would gather x"
+    if plans.make(request, jax.tree.map(_shard, arrays)) is None:
+        return (
+            f"there is no kernel for this layout. They serve rows of up to {plans.WIDEST} elements "
+            "along the last axes, and images with the channels last"
+        )
+    return None
+
+
+def run(request: Pass, arrays: Arrays) -> Arrays:
+    """Computes what is wanted, given that there is no `obstacle`."""
+    from jaxnorm._backends.mosaic import call
+
+    if not (mesh := jax.typeof(arrays.x).sharding.mesh).explicit_axes:
+        return call.run(request, arrays)
+    kinds = xla.result_types(request, arrays)
+
+    def on_shard(local: Arrays) -> Arrays:
+        def add_up(result: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
+            shared = [axis for axis, size in enumerate(kind.shape) if size == 1]
+            names = tuple(name for axis in shared for name in _mesh_axes(arrays.x, axis))
+            return lax.psum(result, names).astype(kind.dtype)
+
+        # Widened, a parameter has its gradient added up before it is rounded.
+        scale, bias = jax.tree.map(lambda array: array.astype("float32"), (local.scale, local.bias))
+        return jax.tree.map(
+            add_up, call.run(request, local._replace(scale=scale, bias=bias)), kinds
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            on_shard,
+            out_specs=jax.tree.map(lambda kind: kind.sharding.spec, kinds),
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(arrays)
+
+
+def _mesh_axes(array: jax.Array, axis: int) -> tuple[str, ...]:
+    names = jax.typeof(array).sharding.spec[axis] or ()
+    return names if isinstance(names, tuple) else (names,)
+
+
+def _shard(array: jax.Array) -> jax.ShapeDtypeStruct:
+    sharding = jax.typeof(array).sharding
+    shape = array.shape if sharding.mesh.empty else sharding.shard_shape(array.shape)
+    return jax.ShapeDtypeStruct(shape, array.dtype)
