@@ -5,6 +5,8 @@ import functools
 import jax
 from flax import traverse_util
 
+import jaxnorm
+
 
 class Linen:
     def __init__(self, library, name, x, *extra, width=None, arguments=(), **options):
@@ -45,6 +47,12 @@ class Linen:
     def sown(self, x):
         return self.module.apply(self.variables, x, mutable=True)[1]["intermediates"]
 
+    def recalibrate(self, *args, **kwargs):
+        self.variables = jaxnorm.recalibrate(self.module, self.variables, *args, **kwargs)
+
+    def diagnose(self, *args):
+        return jaxnorm.diagnose(self.module, self.variables, *args)
+
 
 class NNX:
     def __init__(self, library, name, x, *extra, width=None, arguments=(), **options):
@@ -83,6 +91,12 @@ class NNX:
     def sown(self, x):
         _, state = self.nnx.capture(self.module, self.nnx.Intermediate)(x)
         return {"moments": state["moments"].get_value()}
+
+    def recalibrate(self, *args, **kwargs):
+        jaxnorm.nnx.recalibrate(self.module, *args, **kwargs)
+
+    def diagnose(self, *args):
+        return jaxnorm.nnx.diagnose(self.module, *args)
 
 
 def builder(api, library):

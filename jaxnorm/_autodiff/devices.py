@@ -1,5 +1,7 @@
 """Statistics across devices: one collective in each direction."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -37,8 +39,7 @@ def pool(problem: Problem, local: Summary, epsilon: jax.Array) -> Summary:
         part if jnp.iscomplexobj(leaf) else part.real
         for part, leaf in zip(jnp.unstack(gathered, axis=1), leaves, strict=True)
     ]
-    with jax.numpy_dtype_promotion("standard"):
-        merged = merge(problem, jax.tree.unflatten(tree, parts), epsilon)
+    merged = merge(problem, jax.tree.unflatten(tree, parts), epsilon)
     return jax.tree.map(lambda leaf: leaf[0], merged)
 
 
@@ -50,22 +51,32 @@ def merge(problem: Problem, parts: Summary, epsilon: jax.Array) -> Summary:
 
     pivots, units, counts = lax.stop_gradient((parts.pivot, parts.unit, parts.count))
     count = total(counts)
-    share = counts / jnp.maximum(count, 1)
+    share = counts / jnp.where(count > 0, count, 1)
     magnitude = jnp.sqrt(lax.stop_gradient(parts.var)) * units
     pivot = shift = None
     if problem.centered:
         pivot, _ = locate(pivots, (0,), counts > 0, share)
         offsets = jnp.where(counts > 0, (pivots - pivot) + parts.shift, 0)
-        shift = total(share * offsets)
+        shift = total(share.astype(offsets.dtype) * offsets)
         offsets = offsets - shift
         magnitude = jnp.maximum(magnitude, abs(lax.stop_gradient(offsets)))
     unit = formulas.choose_unit(
-        xp, problem, magnitude.max(0, keepdims=True), lax.stop_gradient(epsilon)
+        xp, problem, magnitude.max(0, keepdims=True, initial=0), lax.stop_gradient(epsilon)
     )
     var = parts.var * (units / unit) * (units / unit)
     if problem.centered:
-        var += xp.square(offsets / unit)
+        var += xp.square(offsets / unit.astype(offsets.dtype))
     return Summary(pivot, shift, unit, total(share * var), count)
+
+
+def merge_and_pool(
+    problem: Problem, parts: Summary, epsilon: jax.Array, over: Devices | None
+) -> Summary:
+    """Merges summaries along their leading axis, and then across devices."""
+    # Recomputing is cheap, and saves a dozen arrays as large as the parts.
+    merged = jax.checkpoint(functools.partial(merge, problem))(parts, epsilon)
+    over = over and distinct(over, merged)
+    return pool(dataclasses.replace(problem, devices=over), merged, epsilon) if over else merged
 
 
 def add_up(sums: Sums, devices: Devices) -> Sums:

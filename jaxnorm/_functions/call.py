@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnorm._autodiff.devices import merge_and_pool
 from jaxnorm._autodiff.solve import solve
 from jaxnorm._functions import activation as activations
-from jaxnorm._functions import checks
+from jaxnorm._functions import checks, renormalization
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.problem import Arrays, Devices, Implementation, Problem, Spread, Summary
 
@@ -35,12 +36,16 @@ class Geometry(NamedTuple):
     groups: int | None = None
     """Splits the one feature axis in two, and reduces the second part too."""
     outputs: tuple[str, ...] = ("y",)
+    virtual_batches: int | None = None
+    """Splits the first axis in two, and keeps the first part. Moments still cover all of it."""
 
 
 class Results(NamedTuple):
     y: Any
     total: Any
     moments: Any
+    summary: Any
+    """The moments, with their mean still in two parts."""
 
 
 class _Options(NamedTuple):
@@ -62,6 +67,7 @@ def call(
     zero_centered_scale: bool = False,
     dtype: Any = None,
     implementation: Implementation | None = None,
+    target: renormalization.Target | None = None,
     **arrays: Any,
 ) -> Results:
     """Checks what has to be concrete, and leaves the rest to one cached trace."""
@@ -77,7 +83,7 @@ def call(
     arrays = {
         name: checks.array(name, value) for name, value in arrays.items() if value is not None
     }
-    results = _normalization(geometry, options, arrays, checks.epsilon(epsilon))
+    results = _normalization(geometry, options, arrays, checks.epsilon(epsilon), target)
     if unfused is None:
         return results
     # Outside the jit, since the function may be new on every call, or hold variables of its own.
@@ -106,11 +112,16 @@ def _dtypes(asked: np.dtype | None, arrays: dict[str, Any]) -> tuple[np.dtype, n
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _normalization(
-    geometry: Geometry, options: _Options, given: dict[str, jax.Array], epsilon: jax.Array
+    geometry: Geometry,
+    options: _Options,
+    given: dict[str, jax.Array],
+    epsilon: jax.Array,
+    target: renormalization.Target | None,
 ) -> Results:
     compute, output = _dtypes(options.dtype, given)
-    if options.implementation == "numba" and jnp.issubdtype(compute, jnp.complexfloating):
-        raise checks.InputError(f"implementation='numba' has no kernel for {compute}. Pass None.")
+    asked = options.implementation
+    if asked in ("numba", "mosaic") and jnp.issubdtype(compute, jnp.complexfloating):
+        raise checks.InputError(f"implementation={asked!r} has no kernel for {compute}. Pass None.")
     shape = given["x"].shape
     operands = _operands(geometry, given, compute, options.zero_centered_scale)
     reduced = geometry.reduced
@@ -120,6 +131,10 @@ def _normalization(
         (channel,) = geometry.features
         operands = jax.tree.map(lambda array: _split(array, channel, geometry.groups), operands)
         reduced = tuple(axis + (axis >= channel) for axis in sorted({*reduced, channel}))
+    parts = geometry.virtual_batches
+    if parts is not None:
+        operands = jax.tree.map(lambda array: _split(array, 0, parts), operands)
+        reduced = tuple(axis + 1 for axis in reduced)
 
     problem = Problem(
         layer=geometry.layer,
@@ -129,16 +144,27 @@ def _normalization(
         output_dtype=(compute if options.unfused else output) if "y" in geometry.outputs else None,
         summarize="moments" in geometry.outputs,
         fixed=operands.summary is not None,
-        devices=options.devices,
+        devices=options.devices if parts is None else None,
         activation=options.activation,
         implementation=options.implementation,
     )
     with jax.named_scope(geometry.layer):
         epsilon = jnp.asarray(epsilon).astype(jnp.finfo(compute).dtype)
-        results = solve(problem, operands._replace(epsilon=epsilon))
+        operands = operands._replace(epsilon=epsilon)
+        dropped = reduced if parts is None else (0, *reduced)
+        if target is not None:
+            mean, var = (jnp.expand_dims(value, dropped) for value in (target.mean, target.var))
+            target = target._replace(mean=mean, var=var)
+            operands = renormalization.correct(problem, operands, target)
+        results = solve(problem, operands)
         y = None if results.y is None else results.y.reshape(shape)
-        moments = to_moments(results.summary, reduced) if problem.summarize else None
-    return Results(y, results.total, moments)
+        if not problem.summarize:
+            return Results(y, results.total, None, None)
+        summary = results.summary
+        if parts is not None:
+            summary = merge_and_pool(problem, summary, epsilon, options.devices)
+        summary = jax.tree.map(lambda array: array.squeeze(dropped), summary)
+        return Results(y, results.total, to_moments(summary), summary)
 
 
 def _operands(
@@ -176,7 +202,6 @@ def _split(array: jax.Array, axis: int, groups: Any) -> jax.Array:
     return array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
 
 
-def to_moments(summary: Summary, reduced: tuple[int, ...]) -> Moments:
+def to_moments(summary: Summary) -> Moments:
     pivot, unit, count = jax.lax.stop_gradient((summary.pivot, summary.unit, summary.count))
-    values = (pivot + summary.shift, summary.var * unit * unit, count)
-    return Moments(*(value.squeeze(reduced) for value in values))
+    return Moments(pivot + summary.shift, summary.var * unit * unit, count)

@@ -12,6 +12,21 @@ def batch(shape: Shape, feature_axes: Axes, name: str = "feature_axes") -> Geome
     return Geometry("batch_norm", "variance", reduced, features, outputs=("y", "moments"))
 
 
+def virtual_batches(layout: Geometry, shape: Shape, size: int) -> Geometry:
+    """Gives each run of `size` examples its own statistics."""
+    if 0 in layout.features:
+        raise InputError(
+            f"virtual_batch_size={size} splits the first axis, but x of shape {shape} has its "
+            "features there. Put the batch axis first."
+        )
+    if shape[0] % size:
+        raise InputError(
+            f"virtual_batch_size={size} does not divide the {shape[0]} examples in x of shape "
+            f"{shape}. Use a size that does, or pad the batch and pass a mask."
+        )
+    return layout if shape[0] == 0 else layout._replace(virtual_batches=shape[0] // size)
+
+
 def inference(shape: Shape, feature_axes: Axes) -> Geometry:
     return batch(shape, feature_axes)._replace(layer="batch_norm_inference", outputs=("y",))
 

@@ -1,15 +1,16 @@
-"""Batch normalization's modes, and its running statistics."""
+"""Batch normalization's modes."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._functions import checks, geometry, renormalization
 from jaxnorm._functions.call import Geometry, Moments
 from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._layers import common
 from jaxnorm._layers import running as averages
+from jaxnorm._layers import tally as tallies
 from jaxnorm._layers.running import Running
 
 
@@ -24,16 +25,29 @@ def batch_geometry(layer: Any, shape: Shape) -> Geometry:
     return geometry.batch(shape, layer.axis, "axis")
 
 
-def check_settings(layer: Any, asks_for_running: bool | None) -> None:
+def check_settings(layer: Any, asks_for_running: bool | None, limits: Any = None) -> None:
     if layer.momentum is not None:
         advice = "It is the weight of the old value, such as 0.99, or None to weigh all alike."
         checks.scalar("momentum", layer.momentum, 1, advice)
-    if not layer.track_running_stats and (layer.frozen or asks_for_running):
-        asked = "frozen=True" if layer.frozen else "use_running_average=True"
-        raise InputError(
-            f"{asked} asks for running statistics, but with track_running_stats=False there are "
-            "none. Track them, or use the batch's."
-        )
+    size = layer.virtual_batch_size
+    if size is not None and checks.integer("virtual_batch_size", size) < 1:
+        raise InputError(f"virtual_batch_size must be at least 1, or None, but is {size}.")
+    requests = {
+        "frozen=True": layer.frozen,
+        "use_running_average=True": asks_for_running,
+        "renorm_limits": _limits(layer, limits),
+    }
+    for name, asked in requests.items():
+        if asked and not layer.track_running_stats:
+            raise InputError(
+                f"{name} asks for running statistics, but with track_running_stats=False there "
+                "are none. Track them, or use the batch's."
+            )
+
+
+def _limits(layer: Any, given: Any) -> renormalization.Limits | None:
+    limits = layer.renorm_limits if given is None else given
+    return None if limits is None else renormalization.checked_limits(limits)
 
 
 def parameters(layer: Any, scale: Any, bias: Any) -> tuple[Any, Any]:
@@ -48,28 +62,64 @@ def step(
     use_running: bool,
     update: bool,
     initializing: bool = False,
+    limits: renormalization.Limits | None = None,
     count: Any = None,
+    tally: tallies.Tally | None = None,
     **arrays: Any,
 ) -> Step:
     """Normalizes by the running statistics or by the batch's, which may then update them."""
+    shape = arrays["x"].shape
     arrays["scale"], arrays["bias"] = parameters(layer, arrays["scale"], arrays["bias"])
     if running is not None and use_running:
-        layout = geometry.inference(arrays["x"].shape, layout.features)
-        return Step(common.normalize(layer, layout, pooled=False, **running._asdict(), **arrays).y)
-    y, _, moments = common.normalize(
+        return Step(_evaluate(layer, layout, running, arrays))
+    features = common.feature_shape(layout, shape)
+    limits = _limits(layer, limits)
+    if running is not None and jnp.shape(running.mean) != features and (update or limits):
+        raise InputError(
+            f"the running statistics have shape {jnp.shape(running.mean)}, but x of shape "
+            f"{shape} has features of shape {features}. Check `axis`."
+        )
+    if running is not None and tally is not None:
+        y, summary = _observe(layer, layout, running, arrays)
+        return Step(y, None, {"tally": tallies.add(tally, layer, summary)} if update else None)
+
+    size = layer.virtual_batch_size
+    # `init` is often given a single example.
+    if size is not None and not (initializing and shape[0] % size):
+        layout = geometry.virtual_batches(layout, shape, size)
+    if running is not None and limits is not None:
+        arrays["target"] = renormalization.Target(*running, *limits)
+    y, _, moments, _ = common.normalize(
         layer, layout, pooled=not initializing, initializing=initializing, **arrays
     )
     if running is None or initializing or not update:
         return Step(y, moments)
-    if jnp.shape(running.mean) != moments.mean.shape:
-        raise InputError(
-            f"the running statistics have shape {jnp.shape(running.mean)}, but x of shape "
-            f"{arrays['x'].shape} has features of shape {moments.mean.shape}. Check `axis`."
-        )
     if averages.counts_updates(layer):
-        count = _checked_count(count, moments.mean.shape)
+        count = _checked_count(count, features)
     updated = averages.update(running, count, moments, layer.momentum, layer.unbiased_variance)
     return Step(y, moments, updated)
+
+
+def _evaluate(layer: Any, layout: Geometry, running: Running, arrays: dict[str, Any]) -> jax.Array:
+    layout = geometry.inference(arrays["x"].shape, layout.features)
+    return common.normalize(layer, layout, pooled=False, **running._asdict(), **arrays).y
+
+
+def _observe(
+    layer: Any, layout: Geometry, running: Running, arrays: dict[str, Any]
+) -> tuple[jax.Array, Any]:
+    """Measures x, and hands on the nearest thing to what evaluation will: plain batch norm."""
+    try:
+        pooled = checks.devices(layer.axis_name, None) is not None
+    except InputError:
+        pooled = False  # A model that was trained on many devices may be measured on one.
+    if not layer.frozen:
+        # As in `init`, a single example is no mistake: it still counts in the tally.
+        results = common.normalize(layer, layout, pooled=pooled, initializing=True, **arrays)
+        return results.y, results.summary
+    only = {"x": arrays["x"], "mask": arrays["mask"], "activation": None}
+    results = common.normalize(layer, layout._replace(outputs=("moments",)), pooled=pooled, **only)
+    return _evaluate(layer, layout, running, arrays), results.summary
 
 
 def _checked_count(count: Any, shape: Shape) -> Any:

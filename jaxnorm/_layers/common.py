@@ -47,7 +47,8 @@ def normalize(
 ) -> Results:
     """Calls the core with a layer's settings. `arrays` may override them."""
     axis_name = layer.axis_name if pooled else None
-    if not initializing and axis_name is None and "mean" not in arrays:
+    is_local = axis_name is None or layout.virtual_batches is not None
+    if not initializing and is_local and "y" in layout.outputs and "mean" not in arrays:
         _warn_of_single_value(layer, layout, arrays["x"].shape)
     settings = {
         "epsilon": layer.epsilon,
@@ -61,7 +62,8 @@ def normalize(
 
 
 def _warn_of_single_value(layer: Any, layout: Geometry, shape: Shape) -> None:
-    count = math.prod(shape[axis] for axis in layout.reduced) // (layout.groups or 1)
+    parts = layout.groups or layout.virtual_batches or 1
+    count = math.prod(shape[axis] for axis in layout.reduced) // parts
     if layout.spread == "variance" and count == 1:
         advice = (
             "Pass use_running_average=True to evaluate one example, or train on larger batches."

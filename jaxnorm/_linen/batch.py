@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._functions import checks
 from jaxnorm._functions.checks import AxisName, Groups, Shape
+from jaxnorm._functions.renormalization import Limits
 from jaxnorm._layers import batch, common, conditional, convolution
 from jaxnorm._layers.running import Running, counts_updates
 from jaxnorm._linen import base
@@ -21,6 +22,8 @@ from jaxnorm._linen import base
 class _BatchExtras(base.Extras, kw_only=True):
     unbiased_variance: bool = False
     debias: bool = False
+    virtual_batch_size: int | None = None
+    renorm_limits: Limits | None = None
     frozen: bool = False
     fixed_parameters: bool = False
     track_running_stats: bool = True
@@ -57,6 +60,8 @@ def _running_variables(module: Any, shape: Shape) -> dict[str, Any]:
     }
     if counts_updates(module) and counted:
         variables["count"] = module.variable("batch_stats", "count", jnp.zeros, shape, jnp.float32)
+    if module.has_variable("batch_stats", "tally"):
+        variables["tally"] = module.variable("batch_stats", "tally")
     return variables
 
 
@@ -64,9 +69,9 @@ def _run(
     module: Any, variables: Any, step: Callable[..., batch.Step], asked: bool | None, **rest: Any
 ) -> jax.Array:
     """Takes a step in the right mode, and stores what it leaves."""
-    batch.check_settings(module, asked or module.use_running_average)
-    use_running = module.frozen
-    if module.track_running_stats and not module.frozen:
+    batch.check_settings(module, asked or module.use_running_average, rest["limits"])
+    use_running = bool(variables) and "tally" not in variables
+    if use_running and not module.frozen:
         use_running = nn.merge_param("use_running_average", module.use_running_average, asked)
     stored = {name: variable.value for name, variable in variables.items()}
     running = Running(stored.pop("mean"), stored.pop("var")) if stored else None
@@ -101,6 +106,10 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
         momentum: The weight of the old running value, or None for the plain average of all batches.
         debias: Give the initial 0 and 1 no weight in the running statistics. With this or with
             `momentum=None`, the batch statistic `count` holds each channel's number of updates.
+        virtual_batch_size: In training, give each run of this many examples its own statistics
+            (ghost batch norm). The running ones still follow the whole batch, on all devices.
+        renorm_limits: `(r_max, d_max)`, for batch renormalization: in training, correct the output
+            towards the running statistics, by up to this factor and this many deviations.
         unbiased_variance: Average the unbiased variance into the running one, as PyTorch does.
         frozen: Always use the running statistics and never update them, whatever the mode.
         fixed_parameters: Let no gradient reach the scale or the bias.
@@ -127,8 +136,12 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
-        """With `update_stats=False`, training uses the batch's statistics and stores nothing."""
+        """With `update_stats=False`, training uses the batch's statistics and stores nothing.
+
+        `renorm_limits` overrides the attribute, and may be traced, for a schedule.
+        """
         with base.blame(self):
             shape = (x := checks.array("x", x)).shape
             layout = batch.batch_geometry(self, shape)
@@ -138,7 +151,14 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
                 self, features
             )
             step = functools.partial(batch.step, self, layout, **arrays)
-            return _run(self, variables, step, use_running_average, update=update_stats)
+            return _run(
+                self,
+                variables,
+                step,
+                use_running_average,
+                update=update_stats,
+                limits=renorm_limits,
+            )
 
 
 class ConditionalBatchNorm(_KeywordBatchNorm):
@@ -165,6 +185,7 @@ class ConditionalBatchNorm(_KeywordBatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`labels` holds an integer for each example, or a row of floating class weights.
 
@@ -184,7 +205,14 @@ class ConditionalBatchNorm(_KeywordBatchNorm):
             step = functools.partial(
                 batch.step, self, layout, x=x, mask=mask, residual=residual, dtype=dtype, **arrays
             )
-            return _run(self, variables, step, use_running_average, update=update_stats)
+            return _run(
+                self,
+                variables,
+                step,
+                use_running_average,
+                update=update_stats,
+                limits=renorm_limits,
+            )
 
 
 class ConvBatchNorm(_KeywordBatchNorm):
@@ -222,6 +250,7 @@ class ConvBatchNorm(_KeywordBatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
         with base.blame(self):
@@ -232,4 +261,11 @@ class ConvBatchNorm(_KeywordBatchNorm):
             variables = _running_variables(self, (self.features,))
             arrays = {"x": x, "kernel": kernel} | base.scale_and_bias(self, (self.features,))
             step = functools.partial(convolution.step, self, mask=mask, residual=residual, **arrays)
-            return _run(self, variables, step, use_running_average, update=update_stats)
+            return _run(
+                self,
+                variables,
+                step,
+                use_running_average,
+                update=update_stats,
+                limits=renorm_limits,
+            )

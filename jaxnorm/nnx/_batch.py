@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry
+from jaxnorm._functions.renormalization import Limits, checked_limits
 from jaxnorm._layers import batch, common, conditional, convolution
 from jaxnorm._layers.running import Running, counts_updates
-from jaxnorm.nnx import _base
+from jaxnorm.nnx import _base, _keywords
 
 _VARIABLES = ("mean", "var", "scale", "bias")
 
@@ -38,8 +39,10 @@ def _run(
     **rest: Any,
 ) -> jax.Array:
     """Takes a step in the right mode, and stores what it leaves."""
-    batch.check_settings(module, asked)
+    batch.check_settings(module, asked, rest["limits"])
     use_running = module.frozen or (module.use_running_average if asked is None else asked)
+    if hasattr(module, "tally"):
+        use_running, rest["tally"] = False, module.tally.get_value()
     running = Running(mean, var) if module.track_running_stats else None
     if running is not None and use_running is None:
         raise checks.InputError(
@@ -55,7 +58,9 @@ def _run(
     y, moments, updated = step(running, use_running=use_running, **rest)
     if module.sow_moments and moments is not None:
         module.sow(nnx.Intermediate, "moments", moments)
-    if updated is not None:
+    if updated is not None and "tally" in updated:
+        module.tally.set_value(updated["tally"])
+    elif updated is not None:
         for name, value in updated.items():
             variable = getattr(module, name)
             variable[...] = jax.lax.stop_gradient(value).reshape(variable.shape)
@@ -81,15 +86,19 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
         *,
         unbiased_variance: bool = False,
         debias: bool = False,
+        virtual_batch_size: int | None = None,
+        renorm_limits: Limits | None = None,
         frozen: bool = False,
         fixed_parameters: bool = False,
         track_running_stats: bool = True,
         sow_moments: bool = False,
-        **arguments: Any,
+        rngs: nnx.Rngs,
+        **keywords: Unpack[_keywords.BatchNorm],
     ) -> None:
-        super().__init__(num_features, **arguments)
+        super().__init__(num_features, rngs=rngs, **keywords)
         self.unbiased_variance = unbiased_variance
         self.debias = debias
+        self.virtual_batch_size = virtual_batch_size
         self.frozen = frozen
         self.fixed_parameters = fixed_parameters
         self.track_running_stats = track_running_stats
@@ -99,6 +108,7 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
         if counts_updates(self):
             self.count = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         with _base.blame(self):
+            self.renorm_limits = None if renorm_limits is None else checked_limits(renorm_limits)
             batch.check_settings(self, self.use_running_average)
 
     def __call__(
@@ -109,32 +119,51 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
-        """With `update_stats=False`, training uses the batch's statistics and stores nothing."""
+        """With `update_stats=False`, training uses the batch's statistics and stores nothing.
+
+        `renorm_limits` overrides the constructor's, and may be traced, for a schedule.
+        """
         with _base.blame(self):
             layout, arrays = _read(self, x)
             dtype = common.output_dtype(self, residual, *arrays.values())
-            step = functools.partial(batch.step, self, layout, mask=mask, residual=residual)
-            return _run(self, step, use_running_average, update=update_stats, dtype=dtype, **arrays)
+            step = functools.partial(
+                batch.step, self, layout, mask=mask, residual=residual, update=update_stats
+            )
+            return _run(
+                self, step, use_running_average, limits=renorm_limits, dtype=dtype, **arrays
+            )
 
 
 class ConditionalBatchNorm(BatchNorm):
-    """`jaxnorm.ConditionalBatchNorm` for NNX. It takes `BatchNorm`'s keywords."""
+    """`jaxnorm.ConditionalBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
 
-    def __init__(self, num_features: int, num_classes: int, **arguments: Any) -> None:
+    Example:
+        >>> layer = ConditionalBatchNorm(8, num_classes=3, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((4, 8)), jnp.array([0, 2, 1, 2])).shape, layer.scale.shape
+        ((4, 8), (3, 8))
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        num_classes: int,
+        *,
+        rngs: nnx.Rngs,
+        **keywords: Unpack[_keywords.BatchNormSubclass],
+    ) -> None:
         with _base.blame(self):
             classes = conditional.class_count(num_classes)
-        zero_centered = arguments.get("zero_centered_scale", False)
-        scale_init = common.scale_initializer(
-            arguments.pop("scale_init", initializers.ones), zero_centered
-        )
-        bias_init = arguments.pop("bias_init", initializers.zeros)
-        super().__init__(
-            num_features,
-            scale_init=lambda key, shape, dtype: scale_init(key, (classes, *shape), dtype),
-            bias_init=lambda key, shape, dtype: bias_init(key, (classes, *shape), dtype),
-            **arguments,
-        )
+
+        def for_each_class(init: Any) -> Any:
+            return lambda key, shape, dtype: init(key, (classes, *shape), dtype)
+
+        zero_centered = keywords.get("zero_centered_scale", False)
+        scale_init = keywords.get("scale_init", initializers.ones)
+        keywords["scale_init"] = for_each_class(common.scale_initializer(scale_init, zero_centered))
+        keywords["bias_init"] = for_each_class(keywords.get("bias_init", initializers.zeros))
+        super().__init__(num_features, rngs=rngs, **keywords)
         self.num_classes = classes
 
     def __call__(  # type: ignore[override]
@@ -146,6 +175,7 @@ class ConditionalBatchNorm(BatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`labels` holds an integer for each example, or a row of floating class weights."""
         with _base.blame(self):
@@ -153,12 +183,22 @@ class ConditionalBatchNorm(BatchNorm):
             dtype = common.output_dtype(self, residual, *arrays.values())
             shape, tables = arrays["x"].shape, (arrays["scale"], arrays["bias"])
             arrays |= conditional.look_up(layout, shape, self.num_classes, labels, *tables)
-            step = functools.partial(batch.step, self, layout, mask=mask, residual=residual)
-            return _run(self, step, use_running_average, update=update_stats, dtype=dtype, **arrays)
+            step = functools.partial(
+                batch.step, self, layout, mask=mask, residual=residual, update=update_stats
+            )
+            return _run(
+                self, step, use_running_average, limits=renorm_limits, dtype=dtype, **arrays
+            )
 
 
 class ConvBatchNorm(BatchNorm):
-    """`jaxnorm.ConvBatchNorm` for NNX. It takes `BatchNorm`'s keywords."""
+    """`jaxnorm.ConvBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
+
+    Example:
+        >>> layer = ConvBatchNorm(3, 8, (3, 3), strides=2, activation="relu", rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((1, 6, 6, 3))).shape
+        (1, 3, 3, 8)
+    """
 
     def __init__(
         self,
@@ -175,10 +215,10 @@ class ConvBatchNorm(BatchNorm):
         kernel_init: initializers.Initializer = initializers.lecun_normal(),  # noqa: B008
         kernel_metadata: dict[str, Any] | None = None,
         rngs: nnx.Rngs,
-        **arguments: Any,
+        **keywords: Unpack[_keywords.BatchNormSubclass],
     ) -> None:
         key = rngs.params()
-        super().__init__(out_features, rngs=rngs, **arguments)
+        super().__init__(out_features, rngs=rngs, **keywords)
         self.in_features = in_features
         self.kernel_size = kernel_size
         self.strides = strides
@@ -201,9 +241,12 @@ class ConvBatchNorm(BatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
         with _base.blame(self):
             arrays = _base.read(self, checks.array("x", x), "kernel", *_VARIABLES)
-            step = functools.partial(convolution.step, self, mask=mask, residual=residual)
-            return _run(self, step, use_running_average, update=update_stats, **arrays)
+            step = functools.partial(
+                convolution.step, self, mask=mask, residual=residual, update=update_stats
+            )
+            return _run(self, step, use_running_average, limits=renorm_limits, **arrays)

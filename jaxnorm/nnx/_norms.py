@@ -1,7 +1,7 @@
 """The NNX layers that keep no running statistics."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 from flax import nnx
@@ -11,7 +11,7 @@ from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.call import Geometry
 from jaxnorm._functions.checks import Shape
 from jaxnorm._layers import common
-from jaxnorm.nnx import _base
+from jaxnorm.nnx import _base, _keywords
 
 
 def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **rest: Any) -> Any:
@@ -37,6 +37,11 @@ class LayerNorm(_base.Extras, nnx.LayerNorm):
         [-1.342 -0.447  0.447  1.342]
     """
 
+    def __init__(
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.LayerNorm]
+    ) -> None:
+        super().__init__(num_features, rngs=rngs, **keywords)
+
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
@@ -44,7 +49,17 @@ class LayerNorm(_base.Extras, nnx.LayerNorm):
 
 
 class RMSNorm(_base.Extras, nnx.RMSNorm):
-    """`flax.nnx.RMSNorm`, with the further arguments of `LayerNorm`."""
+    """`flax.nnx.RMSNorm`, with the further arguments of `LayerNorm`.
+
+    Example:
+        >>> print(RMSNorm(2, epsilon=0.0, rngs=nnx.Rngs(0))(jnp.array([4.0, -4.0])))
+        [ 1. -1.]
+    """
+
+    def __init__(
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.RMSNorm]
+    ) -> None:
+        super().__init__(num_features, rngs=rngs, **keywords)
 
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: ArrayLike | None = None
@@ -53,7 +68,18 @@ class RMSNorm(_base.Extras, nnx.RMSNorm):
 
 
 class InstanceNorm(_base.Extras, nnx.InstanceNorm):
-    """`flax.nnx.InstanceNorm`, with the further arguments of `LayerNorm`."""
+    """`flax.nnx.InstanceNorm`, with the further arguments of `LayerNorm`.
+
+    Example:
+        >>> layer = InstanceNorm(1, epsilon=0.0, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[[1.0], [3.0]]])).ravel())
+        [-1.  1.]
+    """
+
+    def __init__(
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.InstanceNorm]
+    ) -> None:
+        super().__init__(num_features, rngs=rngs, **keywords)
 
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
@@ -66,7 +92,13 @@ def _group_geometry(module: Any, shape: Shape) -> Geometry:
 
 
 class GroupNorm(_base.Extras, nnx.GroupNorm):
-    """`flax.nnx.GroupNorm`, with the further arguments of `LayerNorm`, and `feature_axis`."""
+    """`flax.nnx.GroupNorm`, with the further arguments of `LayerNorm`, and `feature_axis`.
+
+    Example:
+        >>> layer = GroupNorm(4, num_groups=2, epsilon=0.0, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.array([[1.0, 3.0, 14.0, 10.0]])))
+        [[-1.  1.  1. -1.]]
+    """
 
     def __init__(
         self,
@@ -75,11 +107,12 @@ class GroupNorm(_base.Extras, nnx.GroupNorm):
         group_size: int | None = None,
         *,
         feature_axis: int = -1,
-        **arguments: Any,
+        rngs: nnx.Rngs,
+        **keywords: Unpack[_keywords.GroupNorm],
     ) -> None:
         with _base.blame(self):
             geometry.group_count(num_features, num_groups, group_size)
-        super().__init__(num_features, num_groups, group_size, **arguments)
+        super().__init__(num_features, num_groups, group_size, rngs=rngs, **keywords)
         self.feature_axis = feature_axis
 
     def __call__(

@@ -1,6 +1,6 @@
 """The NNX layers that normalize another layer's parameters, and leave the stored ones alone."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 from flax import nnx
@@ -9,7 +9,7 @@ from jax.nn import initializers
 from jaxnorm._functions import checks
 from jaxnorm._layers import weights
 from jaxnorm._maths.problem import Implementation
-from jaxnorm.nnx import _base
+from jaxnorm.nnx import _base, _keywords
 
 
 def _with_values(layer: nnx.Module, values: dict[Any, jax.Array]) -> Any:
@@ -29,7 +29,14 @@ def _stored(table: Any, key: Any) -> Any:
 
 
 class WeightNorm(nnx.WeightNorm):
-    """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train."""
+    """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> layer = WeightNorm(nnx.Linear(3, 1, rngs=rngs), rngs=rngs)
+        >>> print(f"{jnp.linalg.norm(layer(jnp.eye(3))):.2f}")
+        1.00
+    """
 
     def __init__(
         self,
@@ -38,9 +45,9 @@ class WeightNorm(nnx.WeightNorm):
         scale_init: initializers.Initializer = initializers.ones,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
-        **flax_arguments: Any,
+        **keywords: Unpack[_keywords.WeightNorm],
     ) -> None:
-        super().__init__(layer_instance, rngs=rngs, **flax_arguments)
+        super().__init__(layer_instance, rngs=rngs, **keywords)
         self.scale_init, self.implementation = scale_init, implementation
         if self.scales is not None:
             # Flax draws no key here, and the layers that follow must get the keys that it gives.
@@ -63,17 +70,25 @@ class WeightNorm(nnx.WeightNorm):
 
 
 class SpectralNorm(nnx.SpectralNorm):
-    """`flax.nnx.SpectralNorm`, with the same arguments and variables."""
+    """`flax.nnx.SpectralNorm`, with the same arguments and variables.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> layer = SpectralNorm(nnx.Linear(3, 2, rngs=rngs), n_steps=20, rngs=rngs)
+        >>> print(f"{jnp.linalg.norm(layer(jnp.eye(3)), 2):.2f}")
+        1.00
+    """
 
     def __init__(
         self,
         layer_instance: nnx.Module,
         *,
         implementation: Implementation | None = None,
-        **flax_arguments: Any,
+        rngs: nnx.Rngs,
+        **keywords: Unpack[_keywords.SpectralNorm],
     ) -> None:
         self.implementation = implementation
-        super().__init__(layer_instance, **flax_arguments)
+        super().__init__(layer_instance, rngs=rngs, **keywords)
 
     def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
         update = not self.use_running_average if update_stats is None else update_stats

@@ -1,0 +1,81 @@
+"""What a batch norm sees, for recalibration and diagnosis.
+
+A layer that finds a `tally` among its batch statistics adds its input to it, and leaves the others
+alone. Every array of a tally has the shape of the running mean, so whatever `scan`, `vmap` or
+`shard_map` carries that through a model carries the tally too.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxnorm._autodiff import sharding
+from jaxnorm._functions.call import promote, to_moments
+from jaxnorm._functions.merge import merge_summaries
+from jaxnorm._layers import running
+from jaxnorm._maths.problem import Summary
+
+
+class Settings(NamedTuple):
+    """A layer's attributes, which a linen model offers no other way to read. 0 until it runs."""
+
+    reached: Any
+    frozen: Any
+    unbiased: Any
+    counts_updates: Any
+    epsilon: Any
+
+
+class Tally(NamedTuple):
+    summary: Summary
+    batches: Any
+    """How many calls the summary holds."""
+    spoiled: Any
+    """How many it leaves out, as their moments were not finite."""
+    settings: Settings
+
+
+def empty(mean: Any) -> Tally:
+    centre = jnp.zeros_like(mean, promote(mean, jnp.float32))
+    zero = centre.real
+    return Tally(Summary(centre, centre, zero + 1, zero, zero), zero, zero, Settings(*[zero] * 5))
+
+
+def add(tally: Tally, layer: Any, summary: Summary) -> Tally:
+    """The tally after one more call of the layer."""
+    counts = running.counts_updates(layer)
+    settings = Settings(True, layer.frozen, layer.unbiased_variance, counts, layer.epsilon)
+    return _add(tally, jax.lax.stop_gradient(summary), settings)
+
+
+@jax.jit
+def _add(tally: Tally, summary: Summary, settings: Settings) -> Tally:
+    summary = jax.tree.map(
+        lambda old, new: running.stored_like(old, sharding.shard_like(old, new.reshape(old.shape))),
+        tally.summary,
+        summary,
+    )
+    mean, var, members = to_moments(summary)
+    sound = jnp.isfinite(mean) & jnp.isfinite(var)
+    nothing = empty(mean)
+    zero = nothing.batches
+    call = Tally(
+        jax.tree.map(lambda new, blank: jnp.where(sound, new, blank), summary, nothing.summary),
+        (sound & (members > 0)).astype(zero.dtype),
+        (~sound).astype(zero.dtype),
+        Settings(*(zero + jnp.asarray(value).astype(zero.dtype) for value in settings)),
+    )
+    return merge(tally, call)
+
+
+@jax.jit
+def merge(first: Tally, second: Tally) -> Tally:
+    with jax.numpy_dtype_promotion("standard"):
+        parts = jax.tree.map(lambda *pair: jnp.stack(pair), first.summary, second.summary)
+    return Tally(
+        merge_summaries(parts),
+        first.batches + second.batches,
+        first.spoiled + second.spoiled,
+        jax.tree.map(jnp.maximum, first.settings, second.settings),
+    )

@@ -1,0 +1,131 @@
+"""Recalibrating and diagnosing the running statistics of a linen model."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import flax.linen as nn
+import jax
+
+from jaxnorm._functions import checks
+from jaxnorm._layers import diagnosis, recalibration
+from jaxnorm._layers.recalibration import Observer, Path, Stored, call_model
+from jaxnorm._layers.tally import Tally
+from jaxnorm._linen.interception import intercept
+
+Variables = TypeVar("Variables", bound=Mapping[str, Any])
+_Keys: TypeAlias = jax.Array | dict[str, jax.Array] | None
+
+
+def recalibrate(
+    model: nn.Module,
+    variables: Variables,
+    batches: Iterable[Any],
+    call: Callable[[Any, Any], Any] = call_model,
+    *,
+    rngs: _Keys = None,
+    progress: bool = True,
+) -> Variables:
+    """The variables, with each batch norm's running statistics pooled over all the batches.
+
+    Every element counts alike, whatever the batches' sizes and masks. Each layer normalizes by its
+    batch, whatever mode it is given, so call the model as for evaluation and dropout stays off.
+    Flax's own BatchNorm is served too. Frozen layers and channels with no data keep their values.
+
+    Args:
+        model: A linen module, which may be a bare layer.
+        variables: Its variables, with `batch_stats`. They are not changed.
+        batches: Any iterable of arrays or pytrees of them. It is read once, a batch at a time.
+        call: Runs the bound model on a batch, under `jit`. By default, `model(batch)`.
+        rngs: As for `apply`. Each batch gets keys of its own from them.
+        progress: Whether to show a progress bar.
+
+    Example:
+        >>> layer = nn.BatchNorm()
+        >>> batches = [jnp.array([[0.0], [1.0]]), jnp.array([[10.0], [11.0]])]
+        >>> variables = layer.init(jax.random.key(0), batches[0], False)
+        >>> stored = recalibrate(layer, variables, batches, progress=False)["batch_stats"]
+        >>> print(stored["mean"], stored["var"])
+        [5.5] [25.25]
+    """
+    with checks.blame("recalibrate"):
+        stored, observe = _observer(model, variables, call, rngs)
+        found = recalibration.survey(observe, stored, batches, progress)
+    for path, values in recalibration.settle(stored, found).items():
+        variables = _with_statistics(variables, path, values)
+    return variables
+
+
+def diagnose(
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    batch: Any,
+    call: Callable[[Any, Any], Any] = call_model,
+    *,
+    rngs: _Keys = None,
+) -> diagnosis.Diagnosis:
+    """Compares each batch norm's running statistics with those of one batch.
+
+    The model runs as in `recalibrate`, so one layer's stale statistics do not show in the next.
+
+    Example:
+        >>> layer, x = nn.BatchNorm(), jnp.array([[1.0], [5.0]])
+        >>> diagnose(layer, layer.init(jax.random.key(0), x, False), x)
+        layer    channels  median gap  max gap  min ratio  max ratio  dead  bad batch  bad running
+        (model)         1           3        3          2          2     0          0            0
+    """
+    with checks.blame("diagnose"):
+        stored, observe = _observer(model, variables, call, rngs)
+        return diagnosis.compare(stored, recalibration.survey(observe, stored, [batch], False))
+
+
+def _layers(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
+    if isinstance(tree, Mapping):
+        if all(name in tree and not isinstance(tree[name], Mapping) for name in ("mean", "var")):
+            yield path, tree
+        for key, branch in tree.items():
+            yield from _layers(branch, (*path, key))
+
+
+def _with_statistics(variables: Any, path: Path, values: Mapping[str, Any]) -> Any:
+    """Copies the containers on the way to one layer, and keeps their types and any metadata."""
+
+    def replace(tree: Any, path: Path) -> Any:
+        if path:
+            return type(tree)({**tree, path[0]: replace(tree[path[0]], path[1:])})
+        boxed = {name: nn.meta.replace_boxed(tree.get(name, 0), values[name]) for name in values}
+        return type(tree)({**tree, **boxed})
+
+    return replace(variables, ("batch_stats", *path))
+
+
+def _observer(
+    model: nn.Module, variables: Any, call: Callable[[Any, Any], Any], rngs: _Keys
+) -> tuple[Stored, Observer]:
+    if not isinstance(model, nn.Module) or not isinstance(variables, Mapping):
+        raise checks.InputTypeError(
+            f"it takes a linen module and its variables, but got {type(model).__name__} and "
+            f"{type(variables).__name__}. The function for NNX is in jaxnorm.nnx."
+        )
+    if "batch_stats" not in variables:
+        raise checks.InputError(
+            f"the variables have no batch_stats, only {list(variables)}. Pass them as for apply: "
+            "{'params': ..., 'batch_stats': ...}."
+        )
+    stored = dict(_layers(nn.meta.unbox(variables["batch_stats"])))
+
+    @jax.jit
+    def run(variables: Any, rngs: _Keys, number: int, tallies: list[Tally], batch: Any) -> Any:
+        for path, tally in zip(stored, tallies, strict=True):
+            variables = _with_statistics(variables, path, {"tally": tally})
+        rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
+        with intercept():
+            _, updates = model.apply(
+                variables, batch, method=call, rngs=rngs, mutable="batch_stats"
+            )
+        layers = dict(_layers(updates["batch_stats"]))
+        return [layers[path]["tally"] for path in stored]
+
+    # Once, or NumPy arrays from a checkpoint would be copied for every batch.
+    variables, numbers = jax.device_put(variables), itertools.count()
+    return stored, lambda tallies, batch: run(variables, rngs, next(numbers), tallies, batch)

@@ -1,0 +1,90 @@
+"""The keywords that our constructors hand on, listed for editors and type checkers.
+
+Their defaults are Flax's, and stay in its signatures.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from flax import nnx
+from flax.typing import PromoteDtypeFn
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+
+from jaxnorm._functions.activation import ActivationLike
+from jaxnorm._functions.checks import Axes, AxisName, Groups
+from jaxnorm._functions.renormalization import Limits
+from jaxnorm._maths.problem import Implementation
+
+
+class _Any(TypedDict, total=False):
+    epsilon: float
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+
+
+class _Scaled(_Any, total=False):
+    use_scale: bool
+    promote_dtype: PromoteDtypeFn
+
+
+class _OfActivations(_Scaled, total=False):
+    scale_init: Initializer
+    scale_metadata: Mapping[str, Any]
+    axis_name: AxisName
+    axis_index_groups: Groups
+    use_fast_variance: bool
+    activation: ActivationLike
+    zero_centered_scale: bool
+    implementation: Implementation | None
+
+
+class _Biased(_OfActivations, total=False):
+    use_bias: bool
+    bias_init: Initializer
+    bias_metadata: Mapping[str, Any]
+
+
+class RMSNorm(_OfActivations, total=False):
+    reduction_axes: Axes
+    feature_axes: Axes
+
+
+class LayerNorm(RMSNorm, _Biased):
+    pass
+
+
+class InstanceNorm(_Biased, total=False):
+    feature_axes: Axes
+
+
+class GroupNorm(_Biased, total=False):
+    reduction_axes: Axes | None
+
+
+class BatchNorm(_Biased, total=False):
+    use_running_average: bool | None
+    axis: int
+    momentum: float | None
+
+
+class BatchNormSubclass(BatchNorm, total=False):
+    unbiased_variance: bool
+    debias: bool
+    virtual_batch_size: int | None
+    renorm_limits: Limits | None
+    frozen: bool
+    fixed_parameters: bool
+    track_running_stats: bool
+    sow_moments: bool
+
+
+class WeightNorm(_Scaled, total=False):
+    feature_axes: Axes | None
+    variable_filter: nnx.filterlib.Filter
+
+
+class SpectralNorm(_Any, total=False):
+    n_steps: int
+    error_on_non_matrix: bool
+    update_stats: bool
