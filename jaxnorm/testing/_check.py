@@ -40,14 +40,15 @@ def check_gradients(
     Returns:
         A report, whose `verdict` is "pass", "fail" or "inconclusive".
 
-    >>> import jax, jax.numpy as jnp
-    >>> x = jnp.array([0.5, 1.0, 2.0])
-    >>> check_gradients(jnp.sin, (x,)).verdict
-    'pass'
-    >>> square = jax.custom_jvp(lambda x: x**2)
-    >>> square.defjvps(lambda tangent, y, x: x * tangent)
-    >>> check_gradients(square, (x,)).worst.cause
-    'The rule is 0.5 times the derivative throughout.'
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> x = jnp.array([0.5, 1.0, 2.0])
+        >>> check_gradients(jnp.sin, (x,)).verdict
+        'pass'
+        >>> square = jax.custom_jvp(lambda x: x**2)
+        >>> square.defjvps(lambda tangent, y, x: x * tangent)
+        >>> check_gradients(square, (x,)).worst.cause
+        'The rule is 0.5 times the derivative throughout.'
     """
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"order must be an integer of at least 1, but is {order!r}.")
@@ -87,8 +88,9 @@ def assert_gradients(
 ) -> None:
     """Run `check_gradients`, and raise an AssertionError with its report unless it passes.
 
-    >>> import jax.numpy as jnp
-    >>> assert_gradients(jnp.tanh, (jnp.array([-1.0, 0.5]),))
+    Example:
+        >>> import jax.numpy as jnp
+        >>> assert_gradients(jnp.tanh, (jnp.array([-1.0, 0.5]),))
     """
     __tracebackhide__ = True
     report = check_gradients(f, args, order=order, modes=modes, seed=seed)

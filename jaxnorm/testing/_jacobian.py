@@ -32,10 +32,11 @@ def jacobian_error(f: Callable, args: Sequence[Any], argnum: int = 0) -> float:
     Raises:
         ValueError: If the Jacobian has over 1,000,000 entries, or over 5,000 to a side.
 
-    >>> import jax, jax.numpy as jnp
-    >>> with jax.enable_x64(True):
-    ...     jacobian_error(jax.nn.softmax, (jnp.arange(4.0),)) < 1e-12
-    True
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> with jax.enable_x64(True):
+        ...     jacobian_error(jax.nn.softmax, (jnp.arange(4.0),)) < 1e-12
+        True
     """
     function, point, arguments = flatten(f, args)
     if not isinstance(argnum, int) or not -len(args) <= argnum < len(args):
