@@ -97,9 +97,9 @@ LINEN = {
         lambda: jaxnorm.BatchNorm(False, axis_name="batch").apply(trained(), IMAGES, mutable=True),
         "leave axis_name=None",
     ),
-    "no momentum": (
-        lambda: jaxnorm.BatchNorm(False, momentum=None).init(KEY, IMAGES),
-        "It is the weight of the old value, such as 0.99.",
+    "a momentum in percent": (
+        lambda: jaxnorm.BatchNorm(False, momentum=99).init(KEY, IMAGES),
+        "It is the weight of the old value, such as 0.99",
     ),
 }
 
