@@ -146,11 +146,17 @@ def test_bad_channels_and_empty_virtual_batches_spoil_nothing():
     assert_close(stored["var"][1:], X[:4].var((0, 1))[1:])
 
 
-@pytest.mark.parametrize("how", ["shard_map", "explicit"])
-@each_option
-def test_devices_agree_with_one(options, how, on_cpu):
+def mesh(count):
+    kinds = (jax.sharding.AxisType.Explicit,)
+    return jax.set_mesh(jax.make_mesh((count,), ("data",), kinds, devices=jax.devices("cpu")))
+
+
+@pytest.mark.parametrize(
+    ("name", "how"), [("renorm", "shard_map"), ("both", "shard_map"), ("both", "explicit")]
+)
+def test_devices_agree_with_one(name, how, on_cpu):
     def step(params, x, mask, axis_name=None):
-        return train(params, x, None, mask, axis_name=axis_name, activation="relu", **options)
+        return train(params, x, None, mask, axis_name=axis_name, activation="relu", **OPTIONS[name])
 
     def with_gradients(step, *args):
         def loss(*args):
@@ -160,13 +166,20 @@ def test_devices_agree_with_one(options, how, on_cpu):
         return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(*args)
 
     alone = with_gradients(step, PARAMS, X, MASK)
-    kinds = (jax.sharding.AxisType.Explicit,)
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), kinds, devices=jax.devices("cpu"))):
+    with mesh(2):
         if how == "shard_map":
             bound = functools.partial(step, axis_name="data")
             step = jax.shard_map(bound, out_specs=(jax.P("data"), jax.P()))
         together = with_gradients(step, PARAMS, *jax.device_put((X, MASK), jax.P("data")))
     assert_close(together, alone, 2e-6)
+
+
+def test_a_virtual_batch_cannot_straddle_explicit_shards(on_cpu):
+    with mesh(4):
+        x = jax.device_put(X, jax.P("data"))
+        jax.eval_shape(functools.partial(train, virtual_batch_size=8), PARAMS, x)
+        with pytest.raises(ValueError, match="the 2 examples that each device holds"):
+            train(PARAMS, x, virtual_batch_size=4)
 
 
 @each_option
@@ -197,6 +210,12 @@ def test_the_kernels_run_and_only_x_is_kept(options, on_cpu):
 def test_bad_options(build, options, complaint):
     with pytest.raises(ValueError, match=f"BatchNorm.*{complaint}"):
         build("BatchNorm", X, use_running_average=False, **options)(X)
+
+
+@pytest.mark.parametrize("name", ["numba", "mosaic"])
+def test_no_kernel_takes_complex_input(name):
+    with pytest.raises(ValueError, match=f"implementation='{name}' has no kernel for complex64"):
+        train(PARAMS, X * 1j, implementation=name)
 
 
 def test_virtual_batches_of_one_value_warn():

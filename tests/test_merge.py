@@ -62,6 +62,14 @@ def test_any_axis_and_none_left():
     )
 
 
+def test_plain_zeros_merge_with_sharded_parts(on_cpu):
+    x, kinds = normal(0, (5, 4)), (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), kinds, devices=jax.devices("cpu"))):
+        merged = merge_moments(Moments(0, 0, 0), jax.device_put(moments_of(x), jax.P("model")))
+    assert_close(merged, moments_of(x))
+    assert merged.var.sharding.spec == jax.P("model")
+
+
 def test_bad_parts():
     part = moments_of(normal(0, (4, 3)))
     with pytest.raises(TypeError, match=r"merge_moments\(\*parts\)"):

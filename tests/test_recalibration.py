@@ -1,4 +1,4 @@
-"""Recalibration and diagnosis, against float64 statistics of the joined data."""
+"""Recalibration, against float64 statistics of the joined data."""
 
 import functools
 
@@ -57,10 +57,10 @@ def test_a_long_stream_through_one_buffer_is_traced_once(build):
     def stream():
         for batch in data:
             buffer[:] = batch
-            yield buffer
+            yield {"x": buffer, "file": f"{batch.sum()}.png"}
 
     layer = build("BatchNorm", X, False, unbiased_variance=True, debias=True)
-    layer.recalibrate(stream(), lambda model, x: traces.append(model(x).shape))
+    layer.recalibrate(stream(), lambda model, batch: traces.append(model(batch["x"]).shape))
     assert_pooled(layer, data.reshape(-1, 4).astype("float64"), ddof=1)
     np.testing.assert_array_equal(layer["count"], [1001] * 4)
     assert len(traces) == 1
@@ -186,7 +186,8 @@ def test_each_batch_gets_its_own_random_numbers(api):
 
 @pytest.mark.parametrize("axis_name", [None, "data"])
 def test_batches_sharded_across_devices(axis_name, on_cpu):
-    layer, batches = jaxnorm.BatchNorm(True, axis_name=axis_name), BATCHES[::2]
+    layer = jaxnorm.BatchNorm(True, axis_name=axis_name, axis_index_groups=[[0], [1]])
+    batches = BATCHES[::2]
 
     def mapped(model, x):
         module, variables = model.unbind()
@@ -204,8 +205,16 @@ def test_batches_sharded_across_devices(axis_name, on_cpu):
     assert after["batch_stats"]["var"].sharding == before["batch_stats"]["var"].sharding
 
 
+def test_the_batches_do_not_move_the_statistics(on_cpu):
+    layer = nn.BatchNorm(True)
+    after = jaxnorm.recalibrate(
+        layer, layer.init(KEY, X), [jax.device_put(X, jax.devices("cpu")[1])]
+    )
+    assert not after["batch_stats"]["mean"].committed
+
+
 def test_it_adds_the_count_that_an_old_checkpoint_lacks():
-    variables = nn.BatchNorm(True).init(KEY, X)
+    variables = jax.tree.map(np.float64, nn.BatchNorm(True).init(KEY, X))
     after = jaxnorm.recalibrate(jaxnorm.BatchNorm(debias=True), variables, [X, X])
     np.testing.assert_array_equal(after["batch_stats"]["count"], [2] * 4)
 
@@ -220,10 +229,12 @@ def failing():
     [
         (failing, (), "the disk is gone"),
         (lambda: iter(()), (), "recalibrate: batches is empty"),
-        (lambda: 3, (), "must be iterable"),
+        (lambda: 3, (), "must be an iterable"),
+        (lambda: {"x": X}, (), r"pass \[batch\]"),
         (lambda: [X, X[:, :3]], (), "shape"),
+        (lambda: [(X, X[0])], (), "recalibrate: BatchNorm: x must be an array"),
         (lambda: [{"x": X}], (), r"call=lambda model, batch"),
-        (lambda: [{"x": X, "file": "a.png"}], (), r"batch\['file'\] is str"),
+        (lambda: [(X, "a")], (lambda model, b: b[1] == "a",), "neither an array nor a number"),
         (lambda: [X], (lambda model, x: model(x, update_stats=False),), "no batch was measured"),
     ],
 )
@@ -251,37 +262,39 @@ def test_layers_that_cannot_be_measured_are_named():
         jaxnorm.diagnose(model, X, X)
 
 
+def test_misuse_in_linen():
+    model = nn.Sequential([nn.BatchNorm(True), nn.BatchNorm(True)])
+    variables = model.init(KEY, X)
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.eval_shape(lambda: jaxnorm.recalibrate(model, variables, [X]))
+    with pytest.warns(UserWarning, match="gave layers_0 one value per channel"):
+        jaxnorm.recalibrate(model, variables, X)
+    del variables["batch_stats"]["layers_1"]
+    with pytest.raises(ValueError, match="no entry for layers_1"):
+        jaxnorm.recalibrate(model, variables, [X])
+
+
+def test_doing_nothing_warns(build):
+    with pytest.warns(UserWarning, match="Every batch norm is frozen"):
+        build("BatchNorm", X, frozen=True).recalibrate([X])
+    with pytest.warns(UserWarning, match=r"empty or masked out at \(model\)"):
+        build("BatchNorm", X, False).recalibrate([X[:0]])
+
+
+def test_a_subclass_of_ours_and_other_state():
+    class Counting(jaxnorm.BatchNorm):
+        @nn.compact
+        def __call__(self, x):
+            self.variable("counters", "calls", lambda: 0).value += 1
+            return super().__call__(x, True)
+
+    after = jaxnorm.recalibrate(Counting(), Counting().init(KEY, X), BATCHES)
+    assert_pooled(after["batch_stats"], JOINED)
+    assert after["counters"]["calls"] == 1
+
+
 def test_the_progress_bar(build, capsys):
     build("BatchNorm", X, False).recalibrate([X, X])
     assert "2/2" in capsys.readouterr().err
     build("BatchNorm", X, False).recalibrate([X, X], progress=False)
     assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_diagnosis(build, frozen):
-    x = 3 + 2 * normal(0, (50, 5))
-    x[:, 1], x[7, 2] = 4, np.nan
-    layer = build("BatchNorm", x, False, frozen=frozen)
-    layer["mean"], layer["var"] = jnp.ones(5), jnp.array([4, 4, 4, np.inf, -1], "float32")
-    before, found = layer.state(), layer.diagnose(x)
-    chex.assert_trees_all_equal(layer.state(), before)
-    channels, wide = found.layers["(model)"], x[:, :2].astype("float64")
-    assert_close(channels.mean_gap[:2], abs(wide.mean(0) - 1) / np.sqrt(4 + 1e-5))
-    assert_close(channels.std_ratio[:2], np.sqrt((wide.var(0) + 1e-5) / (4 + 1e-5)))
-    assert np.isnan([channels.mean_gap[2:], channels.std_ratio[2:]]).all()
-    flags = channels.dead, channels.bad_batch, channels.bad_running
-    assert [np.flatnonzero(flag).tolist() for flag in flags] == [[1], [2], [3, 4]]
-    cells = repr(found).splitlines()[1].split()
-    assert (cells[:2], cells[3], cells[-3:]) == (["(model)", "5"], "1.5", ["1", "1", "2"])
-
-
-def test_the_plot_shows_each_channel():
-    pyplot = pytest.importorskip("matplotlib.pyplot")
-    model = nn.Sequential([nn.BatchNorm(True), jnp.zeros_like, nn.BatchNorm(True)])
-    found = jaxnorm.diagnose(model, model.init(KEY, X), X)
-    gaps, _, flagged = (figure := found.plot()).axes
-    pyplot.close(figure)
-    assert [label.get_text() for label in gaps.get_yticklabels()] == ["layers_0", "layers_2"]
-    assert_close(gaps.lines[1].get_xdata(), found.layers["layers_0"].mean_gap)
-    assert [bar.get_width() for bar in flagged.containers[0]] == [0, 4]

@@ -3,7 +3,6 @@
 import inspect
 import subprocess
 import sys
-import typing
 
 import flax.linen as nn
 import pytest
@@ -49,10 +48,8 @@ jaxnorm.ConditionalBatchNorm()  # type: ignore[call-arg]
 
 
 def declared(layer):
-    """The constructor's arguments, with those that its `**keywords` list."""
-    *named, rest = inspect.signature(layer.__init__).parameters.values()
-    (keywords,) = typing.get_args(rest.annotation)
-    return {parameter.name for parameter in named} | set(keywords.__annotations__)
+    """The constructor's arguments, with their defaults."""
+    return {name: p.default for name, p in inspect.signature(layer.__init__).parameters.items()}
 
 
 @pytest.mark.parametrize("kind", FLAX)
@@ -60,15 +57,15 @@ def test_nnx_constructors_declare_flaxs_arguments_and_ours(nnx, kind):
     name = f"{kind}Norm"
     added = set(inspect.signature(getattr(jaxnorm, name)).parameters)
     added -= set(inspect.signature(getattr(nn, name)).parameters)
-    theirs = set(inspect.signature(getattr(nnx, name).__init__).parameters)
-    assert declared(getattr(jaxnorm.nnx, name)) == theirs | added
+    ours, theirs = declared(getattr(jaxnorm.nnx, name)), declared(getattr(nnx, name))
+    assert set(ours) == set(theirs) | added
+    assert ours["epsilon"] == theirs["epsilon"]
 
 
 @pytest.mark.parametrize("name", ["ConditionalBatchNorm", "ConvBatchNorm"])
 def test_composite_layers_declare_batch_norms_arguments(nnx, name):
-    assert declared(jaxnorm.nnx.BatchNorm) - declared(getattr(jaxnorm.nnx, name)) <= {
-        "num_features"
-    }
+    missing = declared(jaxnorm.nnx.BatchNorm).keys() - declared(getattr(jaxnorm.nnx, name))
+    assert missing <= {"num_features"}
 
 
 def test_a_users_code_type_checks(tmp_path):

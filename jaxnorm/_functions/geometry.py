@@ -1,5 +1,7 @@
 """Which axes each normalization reduces, and along which its parameters lie."""
 
+import jax
+
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry
 from jaxnorm._functions.checks import Axes, InputError, Shape
@@ -12,8 +14,9 @@ def batch(shape: Shape, feature_axes: Axes, name: str = "feature_axes") -> Geome
     return Geometry("batch_norm", "variance", reduced, features, outputs=("y", "moments"))
 
 
-def virtual_batches(layout: Geometry, shape: Shape, size: int) -> Geometry:
+def virtual_batches(layout: Geometry, x: jax.Array, size: int) -> Geometry:
     """Gives each run of `size` examples its own statistics."""
+    shape = x.shape
     if 0 in layout.features:
         raise InputError(
             f"virtual_batch_size={size} splits the first axis, but x of shape {shape} has its "
@@ -24,6 +27,14 @@ def virtual_batches(layout: Geometry, shape: Shape, size: int) -> Geometry:
             f"virtual_batch_size={size} does not divide the {shape[0]} examples in x of shape "
             f"{shape}. Use a size that does, or pad the batch and pass a mask."
         )
+    sharding = jax.typeof(x).sharding
+    if sharding.mesh.explicit_axes and size != shape[0]:
+        local = sharding.shard_shape(shape)[0]
+        if local % size:
+            raise InputError(
+                f"virtual_batch_size={size} does not divide the {local} examples that each device "
+                f"holds of x of type {jax.typeof(x)}. Use a size that does, or fewer shards."
+            )
     return layout if shape[0] == 0 else layout._replace(virtual_batches=shape[0] // size)
 
 

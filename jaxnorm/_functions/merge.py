@@ -33,7 +33,7 @@ def merge_moments(*parts: Moments, axis: int | None = None) -> Moments:
             if not -len(shape) <= checks.integer("axis", axis) < len(shape):
                 raise InputError(f"axis={axis} is out of range for moments of shape {shape}.")
             axis %= len(shape)
-    values = [jnp.broadcast_to(array, shape) for array in arrays.values()]
+    values = list(arrays.values())
     return _merge([Moments(*values[start : start + 3]) for start in range(0, len(values), 3)], axis)
 
 
@@ -53,10 +53,14 @@ def _fields(parts: tuple[Moments, ...]) -> dict[str, jax.Array]:
 @jax.jit(static_argnums=1)
 def _merge(parts: list[Moments], axis: int | None) -> Moments:
     dtype = promote(jnp.float32, *jax.tree.leaves(parts))
+    # Adding it broadcasts to the common sharding as well as the common shape.
+    zero = sum(jnp.zeros_like(leaf, dtype) for leaf in jax.tree.leaves(parts))
 
     def joined(values: tuple[jax.Array, ...]) -> jax.Array:
-        listed = [v[None] if axis is None else jnp.moveaxis(v, axis, 0) for v in values]
-        return jnp.concatenate([value.astype(dtype) for value in listed])
+        spread = [value.astype(dtype) + zero for value in values]
+        if axis is None:
+            return jnp.stack(spread)
+        return jnp.concatenate([jnp.moveaxis(value, axis, 0) for value in spread])
 
     mean, var, count = map(joined, zip(*parts, strict=True))
     var, count = var.real, count.real

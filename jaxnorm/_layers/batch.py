@@ -1,5 +1,6 @@
 """Batch normalization's modes."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -86,7 +87,7 @@ def step(
     size = layer.virtual_batch_size
     # `init` is often given a single example.
     if size is not None and not (initializing and shape[0] % size):
-        layout = geometry.virtual_batches(layout, shape, size)
+        layout = geometry.virtual_batches(layout, arrays["x"], size)
     if running is not None and limits is not None:
         arrays["target"] = renormalization.Target(*running, *limits)
     y, _, moments, _ = common.normalize(
@@ -113,12 +114,15 @@ def _observe(
         pooled = checks.devices(layer.axis_name, None) is not None
     except InputError:
         pooled = False  # A model that was trained on many devices may be measured on one.
+    # As in `init`, a single example is no mistake: it still counts in the tally.
+    normalize = functools.partial(
+        common.normalize, layer, pooled=pooled, initializing=True, axis_index_groups=None
+    )
     if not layer.frozen:
-        # As in `init`, a single example is no mistake: it still counts in the tally.
-        results = common.normalize(layer, layout, pooled=pooled, initializing=True, **arrays)
+        results = normalize(layout, **arrays)
         return results.y, results.summary
     only = {"x": arrays["x"], "mask": arrays["mask"], "activation": None}
-    results = common.normalize(layer, layout._replace(outputs=("moments",)), pooled=pooled, **only)
+    results = normalize(layout._replace(outputs=("moments",)), **only)
     return _evaluate(layer, layout, running, arrays), results.summary
 
 

@@ -52,13 +52,13 @@ def normalize(
         _warn_of_single_value(layer, layout, arrays["x"].shape)
     settings = {
         "epsilon": layer.epsilon,
+        "axis_index_groups": layer.axis_index_groups,
         "activation": layer.activation,
         "zero_centered_scale": layer.zero_centered_scale,
         "implementation": layer.implementation,
         "dtype": output_dtype(layer, *map(arrays.get, ("x", "scale", "bias", "residual"))),
     }
-    groups = layer.axis_index_groups
-    return call(layout, axis_name=axis_name, axis_index_groups=groups, **(settings | arrays))
+    return call(layout, axis_name=axis_name, **(settings | arrays))
 
 
 def _warn_of_single_value(layer: Any, layout: Geometry, shape: Shape) -> None:

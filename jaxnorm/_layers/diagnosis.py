@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnorm._layers import recalibration
+from jaxnorm._layers import survey
 from jaxnorm._layers.tally import Tally
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class Diagnosis:
     A gap of 0 and a ratio of 1 mean that evaluation treats the batch as training does.
 
     Attributes:
-        layers: For each layer's path, the arrays `mean_gap`, `std_ratio`, `dead`, `bad_batch` and
-            `bad_running`, with an entry for each channel.
+        layers: For each layer's path, in the order of their calls, the arrays `mean_gap`,
+            `std_ratio`, `dead`, `bad_batch` and `bad_running`, with an entry for each channel.
 
     Example:
         >>> import jax, jaxnorm
@@ -110,10 +110,8 @@ def _range(values: np.ndarray) -> Any:
     return np.quantile(known, [0, 0.5, 1], method="higher") if known.size else [np.nan] * 3
 
 
-def compare(stored: recalibration.Stored, found: recalibration.Tallies) -> Diagnosis:
-    return Diagnosis(
-        {recalibration.name(path): _channels(stored[path], found[path]) for path in found}
-    )
+def compare(stored: survey.Stored, found: survey.Tallies) -> Diagnosis:
+    return Diagnosis({survey.name(path): _channels(stored[path], found[path]) for path in found})
 
 
 def _channels(stored: Mapping[str, Any], tally: Tally) -> Channels:

@@ -5,6 +5,10 @@ alone. Every array of a tally has the shape of the running mean, so whatever `sc
 `shard_map` carries that through a model carries the tally too.
 """
 
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +20,14 @@ from jaxnorm._functions.merge import merge_summaries
 from jaxnorm._layers import running
 from jaxnorm._maths.problem import Summary
 
+_calls: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("calls")
+
 
 class Settings(NamedTuple):
     """A layer's attributes, which a linen model offers no other way to read. 0 until it runs."""
 
-    reached: Any
+    precedence: Any
+    """1 / n for the nth call that was traced, so the largest tells of the first."""
     frozen: Any
     unbiased: Any
     counts_updates: Any
@@ -36,6 +43,16 @@ class Tally(NamedTuple):
     settings: Settings
 
 
+@contextlib.contextmanager
+def ranking() -> Iterator[None]:
+    """Numbers the calls in one run of a model, whose variables are sorted by name at best."""
+    token = _calls.set(itertools.count(1))
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
 def empty(mean: Any) -> Tally:
     centre = jnp.zeros_like(mean, promote(mean, jnp.float32))
     zero = centre.real
@@ -44,8 +61,8 @@ def empty(mean: Any) -> Tally:
 
 def add(tally: Tally, layer: Any, summary: Summary) -> Tally:
     """The tally after one more call of the layer."""
-    counts = running.counts_updates(layer)
-    settings = Settings(True, layer.frozen, layer.unbiased_variance, counts, layer.epsilon)
+    precedence, counts = 1 / next(_calls.get()), running.counts_updates(layer)
+    settings = Settings(precedence, layer.frozen, layer.unbiased_variance, counts, layer.epsilon)
     return _add(tally, jax.lax.stop_gradient(summary), settings)
 
 

@@ -9,7 +9,7 @@ import jax
 
 from jaxnorm._functions import checks
 from jaxnorm._layers import diagnosis, recalibration
-from jaxnorm._layers.recalibration import Observer, Path, Stored, call_model
+from jaxnorm._layers.survey import Observer, Path, Stored, call_model, name, survey
 from jaxnorm._layers.tally import Tally
 from jaxnorm._linen.interception import intercept
 
@@ -50,7 +50,7 @@ def recalibrate(
     """
     with checks.blame("recalibrate"):
         stored, observe = _observer(model, variables, call, rngs)
-        found = recalibration.survey(observe, stored, batches, progress)
+        found = survey(observe, stored, batches, progress)
     for path, values in recalibration.settle(stored, found).items():
         variables = _with_statistics(variables, path, values)
     return variables
@@ -76,12 +76,12 @@ def diagnose(
     """
     with checks.blame("diagnose"):
         stored, observe = _observer(model, variables, call, rngs)
-        return diagnosis.compare(stored, recalibration.survey(observe, stored, [batch], False))
+        return diagnosis.compare(stored, survey(observe, stored, [batch], False))
 
 
 def _layers(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
     if isinstance(tree, Mapping):
-        if all(name in tree and not isinstance(tree[name], Mapping) for name in ("mean", "var")):
+        if all(key in tree and not isinstance(tree[key], Mapping) for key in ("mean", "var")):
             yield path, tree
         for key, branch in tree.items():
             yield from _layers(branch, (*path, key))
@@ -93,7 +93,7 @@ def _with_statistics(variables: Any, path: Path, values: Mapping[str, Any]) -> A
     def replace(tree: Any, path: Path) -> Any:
         if path:
             return type(tree)({**tree, path[0]: replace(tree[path[0]], path[1:])})
-        boxed = {name: nn.meta.replace_boxed(tree.get(name, 0), values[name]) for name in values}
+        boxed = {key: nn.meta.replace_boxed(tree.get(key, 0), values[key]) for key in values}
         return type(tree)({**tree, **boxed})
 
     return replace(variables, ("batch_stats", *path))
@@ -113,6 +113,7 @@ def _observer(
             "{'params': ..., 'batch_stats': ...}."
         )
     stored = dict(_layers(nn.meta.unbox(variables["batch_stats"])))
+    mutable = [collection for collection in variables if collection != "params"]
 
     @jax.jit
     def run(variables: Any, rngs: _Keys, number: int, tallies: list[Tally], batch: Any) -> Any:
@@ -120,10 +121,12 @@ def _observer(
             variables = _with_statistics(variables, path, {"tally": tally})
         rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
         with intercept():
-            _, updates = model.apply(
-                variables, batch, method=call, rngs=rngs, mutable="batch_stats"
-            )
+            _, updates = model.apply(variables, batch, method=call, rngs=rngs, mutable=mutable)
         layers = dict(_layers(updates["batch_stats"]))
+        if missing := [name(path) for path in layers if path not in stored]:
+            raise checks.InputError(
+                f"batch_stats has no entry for {', '.join(missing)}. Take those from model.init."
+            )
         return [layers[path]["tally"] for path in stored]
 
     # Once, or NumPy arrays from a checkpoint would be copied for every batch.

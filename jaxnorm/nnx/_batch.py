@@ -67,6 +67,7 @@ def _run(
     return y
 
 
+@_keywords.spelled_out
 class BatchNorm(_base.Extras, nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with the same arguments and variables.
 
@@ -136,6 +137,7 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
             )
 
 
+@_keywords.spelled_out
 class ConditionalBatchNorm(BatchNorm):
     """`jaxnorm.ConditionalBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
 
@@ -191,6 +193,7 @@ class ConditionalBatchNorm(BatchNorm):
             )
 
 
+@_keywords.spelled_out
 class ConvBatchNorm(BatchNorm):
     """`jaxnorm.ConvBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
 

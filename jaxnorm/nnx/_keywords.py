@@ -3,8 +3,10 @@
 Their defaults are Flax's, and stay in its signatures.
 """
 
+import collections
+import inspect
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, get_args
 
 from flax import nnx
 from flax.typing import PromoteDtypeFn
@@ -15,6 +17,25 @@ from jaxnorm._functions.activation import ActivationLike
 from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._functions.renormalization import Limits
 from jaxnorm._maths.problem import Implementation
+
+_Layer = TypeVar("_Layer", bound=type)
+
+
+def spelled_out(layer: _Layer) -> _Layer:
+    """Replaces `**keywords` in the signature that `help` and notebooks show, defaults included."""
+    constructor, *inherited = (
+        vars(kind)["__init__"] for kind in layer.__mro__ if "__init__" in vars(kind)
+    )
+    known = collections.ChainMap(*(dict(inspect.signature(init).parameters) for init in inherited))
+    signature = inspect.signature(constructor)
+    *named, rest = signature.parameters.values()
+    (keywords,) = get_args(rest.annotation)
+    listed = [
+        known[name].replace(kind=inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+    ]
+    constructor.__signature__ = signature.replace(parameters=[*named, *listed])
+    return layer
 
 
 class _Any(TypedDict, total=False):

@@ -24,6 +24,7 @@ def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **res
         return common.normalize(module, layout, **arrays, **rest).y
 
 
+@_keywords.spelled_out
 class LayerNorm(_base.Extras, nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with the same arguments and variables.
 
@@ -48,6 +49,7 @@ class LayerNorm(_base.Extras, nnx.LayerNorm):
         return _apply(self, common.layer_geometry, x, mask=mask, residual=residual)
 
 
+@_keywords.spelled_out
 class RMSNorm(_base.Extras, nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with the further arguments of `LayerNorm`.
 
@@ -67,6 +69,7 @@ class RMSNorm(_base.Extras, nnx.RMSNorm):
         return _apply(self, common.rms_geometry, x, mask=mask, residual=residual)
 
 
+@_keywords.spelled_out
 class InstanceNorm(_base.Extras, nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with the further arguments of `LayerNorm`.
 
@@ -91,6 +94,7 @@ def _group_geometry(module: Any, shape: Shape) -> Geometry:
     return geometry.group(shape, module.num_groups, module.feature_axis, module.reduction_axes)
 
 
+@_keywords.spelled_out
 class GroupNorm(_base.Extras, nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, with the further arguments of `LayerNorm`, and `feature_axis`.
 

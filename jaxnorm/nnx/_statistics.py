@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxnorm._functions import checks
 from jaxnorm._layers import diagnosis, recalibration
-from jaxnorm._layers.recalibration import Observer, Path, Stored, call_model
+from jaxnorm._layers.survey import Observer, Path, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
 from jaxnorm.nnx import _convert
 
@@ -25,9 +25,9 @@ def recalibrate(
     """Sets each batch norm's running statistics to those pooled over all the batches, in place.
 
     Every element counts alike, whatever the batches' sizes and masks. A copy of the model runs, in
-    `eval()` mode but with each layer normalizing by its batch. So nothing else changes,
-    and on an error nothing does. Flax's own BatchNorm is served too. Frozen layers and channels
-    with no data keep their values.
+    `eval()` mode but with each layer normalizing by its batch. So nothing else changes, and on an
+    error nothing does. Flax's own BatchNorm is served too. Frozen layers and channels with no data
+    keep their values.
 
     Args:
         model: An NNX module, which may be a bare layer.
@@ -44,7 +44,7 @@ def recalibrate(
     """
     with checks.blame("recalibrate"):
         stored, observe = _observer(model, call)
-        found = recalibration.survey(observe, stored, batches, progress)
+        found = survey(observe, stored, batches, progress)
     layers = _layers(model)
     for path, values in recalibration.settle(stored, found).items():
         for name, value in values.items():
@@ -68,7 +68,7 @@ def diagnose(
     """
     with checks.blame("diagnose"):
         stored, observe = _observer(model, call)
-        return diagnosis.compare(stored, recalibration.survey(observe, stored, [batch], False))
+        return diagnosis.compare(stored, survey(observe, stored, [batch], False))
 
 
 def _layers(model: Any) -> dict[Path, Any]:

@@ -28,6 +28,7 @@ def _stored(table: Any, key: Any) -> Any:
     return table[key]
 
 
+@_keywords.spelled_out
 class WeightNorm(nnx.WeightNorm):
     """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train.
 
@@ -69,6 +70,7 @@ class WeightNorm(nnx.WeightNorm):
         return _with_values(self.layer_instance, values)(x, *args, **kwargs)
 
 
+@_keywords.spelled_out
 class SpectralNorm(nnx.SpectralNorm):
     """`flax.nnx.SpectralNorm`, with the same arguments and variables.
 
