@@ -8,10 +8,18 @@ from jaxnorm._dispatch.choice import Choice
 from jaxnorm._dispatch.report import which_implementation
 from jaxnorm._functions.batch import batch_norm, batch_norm_inference, moments, normalize
 from jaxnorm._functions.call import Moments
+from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._functions.group import group_norm, instance_norm, l2_normalize
 from jaxnorm._functions.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxnorm._functions.merge import merge_moments
+from jaxnorm._layers.diagnosis import Diagnosis
+from jaxnorm._layers.pytorch import conv_kernel_from_torch, dense_kernel_from_torch
 from jaxnorm._linen.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
+from jaxnorm._linen.fold import fold
+from jaxnorm._linen.interception import intercept
 from jaxnorm._linen.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._linen.pytorch import from_torch, load_torch
+from jaxnorm._linen.statistics import diagnose, recalibrate
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 
 if TYPE_CHECKING:
@@ -23,6 +31,7 @@ __all__ = [
     "Choice",
     "ConditionalBatchNorm",
     "ConvBatchNorm",
+    "Diagnosis",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
@@ -34,12 +43,22 @@ __all__ = [
     "add_rms_norm",
     "batch_norm",
     "batch_norm_inference",
+    "conv_kernel_from_torch",
+    "dense_kernel_from_torch",
+    "diagnose",
+    "fold",
+    "fold_batch_norm",
+    "from_torch",
     "group_norm",
     "instance_norm",
+    "intercept",
     "l2_normalize",
     "layer_norm",
+    "load_torch",
+    "merge_moments",
     "moments",
     "normalize",
+    "recalibrate",
     "rms_norm",
     "which_implementation",
 ]

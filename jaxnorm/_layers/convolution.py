@@ -10,7 +10,9 @@ from jax import lax
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import promote
 from jaxnorm._functions.checks import InputError, Shape
+from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._layers import batch, common
+from jaxnorm._layers.running import Running
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
@@ -107,7 +109,7 @@ def _convolve(layer: Any, x: jax.Array, kernel: jax.Array, dtype: Any) -> jax.Ar
 
 def step(
     layer: Any,
-    running: batch.Running | None,
+    running: Running | None,
     *,
     x: Any,
     kernel: Any,
@@ -119,15 +121,16 @@ def step(
     dtype = checks.output_dtype(common.output_dtype(layer, x, kernel))
     rest["dtype"] = common.output_dtype(layer, x, kernel, scale, rest["bias"], rest["residual"])
     if running is not None and use_running:
-        wide = promote(kernel, *running, jnp.float32)
-        mean, var = (jnp.asarray(value).astype(wide) for value in running)
-        factor = lax.rsqrt(var + jnp.asarray(checks.epsilon(layer.epsilon)).astype(wide))
-        if scale is not None:
-            scale, _ = batch.parameters(layer, scale, None)
-            factor *= scale.astype(wide) + int(layer.zero_centered_scale)
-        kernel = kernel.astype(wide) * checks.at_rank(factor, kernel.ndim)
+        scale, _ = batch.parameters(layer, scale, None)
+        kernel, shift = fold_batch_norm(
+            kernel.astype(promote(kernel, *running, jnp.float32)),
+            *running,
+            scale,
+            epsilon=layer.epsilon,
+            zero_centered_scale=layer.zero_centered_scale,
+        )
         # What is left of the norm only shifts.
-        running, scale = batch.Running(mean * factor, jnp.ones_like(var)), None
+        running, scale = Running(-shift, jnp.ones_like(running.var)), None
         rest["epsilon"] = 0.0
     x = _convolve(layer, x, kernel, dtype)
     layout = batch.batch_geometry(layer, x.shape)
