@@ -1,8 +1,9 @@
-"""`import jaxnorm` stays quick. Modules are counted, as times depend on the machine's load."""
+"""What the package imports."""
 
+import re
 import sys
 
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 ON_DEMAND = (
     "jaxnorm.nnx",
@@ -13,6 +14,7 @@ ON_DEMAND = (
 
 
 def test_importing_adds_no_library_to_those_of_linen():
+    """Modules are counted, as times depend on the machine's load."""
     code = """
         import sys, flax.linen
         before = set(sys.modules)
@@ -24,3 +26,19 @@ def test_importing_adds_no_library_to_those_of_linen():
     light = {"jaxnorm", *sys.stdlib_module_names}
     assert [name for name in added if name.partition(".")[0] not in light] == []
     assert [name for name in added if name.startswith(ON_DEMAND)] == []
+
+
+def imported_by(folder):
+    text = "".join(path.read_text("utf-8") for path in (ROOT / folder).rglob("*.py"))
+    return set(re.findall(r"^\s*(?:from|import) ([\w.]+)", text, re.M))
+
+
+def test_the_gradient_checker_shares_no_code_with_what_it_checks():
+    own = {name for name in imported_by("jaxnorm/testing") if name.startswith("jaxnorm")}
+    assert {tuple(name.split(".")[:2]) for name in own} == {("jaxnorm", "testing")}
+
+
+def test_no_private_module_of_jax_or_flax_is_imported():
+    theirs = {name for name in imported_by("jaxnorm") if re.match(r"(jax|jaxlib|flax)\b", name)}
+    assert "jax" in theirs
+    assert [name for name in theirs if "._" in name] == []

@@ -1,0 +1,30 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      # .ci/run finds these as python3.11 and python3.12.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.12
+            3.11
+      - run: python -m pip install uv
+      - run: .ci/run
