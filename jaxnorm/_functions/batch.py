@@ -50,8 +50,9 @@ def batch_norm(
             Any other function is applied afterwards.
         zero_centered_scale: Multiply by `1 + scale`, added in float32.
         dtype: The dtype of y, which is rounded once. By default, that of x.
-        implementation: "xla", "numba" or "autodiff" (plain operations with no custom rule). By
-            default, the fastest that applies: `which_implementation` tells.
+        implementation: "xla", "numba" (CPU kernels), "mosaic" (GPU kernels) or "autodiff" (plain
+            operations with no custom rule). By default, the fastest that is proven to apply:
+            `which_implementation` tells.
 
     Returns:
         y, and the batch's `Moments`.

@@ -61,7 +61,7 @@ class Diagnosis:
         titles = "layer", "channels", "median gap", "max gap", "min ratio", "max ratio", "dead"
         rows: list[tuple[str, ...]] = [(*titles, "bad batch", "bad running")]
         for name, layer in self.layers.items():
-            _, median, largest = _range(layer.mean_gap)
+            _, median, largest = _range(layer.mean_gap.round(3))  # Less is only noise.
             narrowest, _, widest = _range(layer.std_ratio)
             figures = (f"{value:.3g}" for value in (median, largest, narrowest, widest))
             counts = (str(flags.sum()) for flags in _flags(layer).values())
