@@ -6,12 +6,23 @@ nothing but the job, which the last of its owners frees.
 """
 
 import ctypes
+from collections.abc import Callable
+from typing import Any
 
+import numba
 from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
 from jaxnorm._backends.numba.kernels import ffi
-from jaxnorm._backends.numba.kernels.staging import INT32, INT64, Value, loop, on_stack, staged
+from jaxnorm._backends.numba.kernels.staging import (
+    INT32,
+    INT64,
+    OPTIONS,
+    Value,
+    loop,
+    on_stack,
+    staged,
+)
 from jaxnorm._backends.numba.sizes import Schedule, Stage
 
 TASK_SYMBOL, WORK_SYMBOL = "jaxnorm_task", "jaxnorm_work"
@@ -29,6 +40,14 @@ class _Job(ctypes.Structure):
 _FRAME, _STAGE, _NEXT, _END, _GRAIN, _LEFT, _OWNERS = (
     getattr(_Job, name).offset for name, _ in _Job._fields_
 )
+
+
+def _routine(function: Callable[..., None]) -> Any:
+    """Compiles a function of integers once. A `loop` is compiled again wherever it is called."""
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    return numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(
+        function
+    )
 
 
 def _linked_later(anchor: Value, name: str, arity: int) -> ir.Function:
@@ -120,19 +139,37 @@ def _release(job: int) -> None:
         _free(job)
 
 
+def _staged_units(run_chunks: Callable[[int, int, int, int, int], None]) -> Any:
+    """The loop that takes units through their stages, given what runs one stage's chunks."""
+
+    @loop
+    def run_units(frame: int, threads: int, first: int, last: int, chunks: int) -> None:
+        for unit in range(first, last):
+            start = unit * chunks
+            for attempt in range(2):
+                run_chunks(frame, threads, _GATHER + attempt, start, chunks)
+                if not _task(frame, _SETTLE + attempt, start, start + 1):
+                    break
+            run_chunks(frame, threads, _EMIT, start, chunks)
+
+    return run_units
+
+
 @loop
+def _chunks_alone(frame: int, threads: int, stage: int, first: int, count: int) -> None:
+    _task(frame, stage, first, first + count)
+
+
+_units_alone = _staged_units(_chunks_alone)
+
+
+@_routine
 def _run(frame: int, stage: int, first: int, last: int) -> None:
     chunks = _read_schedule(frame).chunks
     if stage != _WHOLE or chunks == 0:
         _task(frame, stage, first, last)
-        return
-    for start in range(first, last):
-        start *= chunks
-        for attempt in range(2):
-            _task(frame, _GATHER + attempt, start, start + chunks)
-            if not _task(frame, _SETTLE + attempt, start, start + 1):
-                break
-        _task(frame, _EMIT, start, start + chunks)
+    else:
+        _units_alone(frame, 1, first, last, chunks)
 
 
 def work(job: int) -> int:
@@ -149,7 +186,7 @@ def work(job: int) -> int:
     return 0
 
 
-@loop
+@_routine
 def _share(frame: int, threads: int, stage: int, first: int, count: int, grain: int) -> None:
     helpers = min(threads, (count + grain - 1) // grain) - 1
     job = _allocate(frame) if helpers > 0 else 0
@@ -170,6 +207,14 @@ def _share(frame: int, threads: int, stage: int, first: int, count: int, grain: 
     _release(job)
 
 
+@loop
+def _chunks_shared(frame: int, threads: int, stage: int, first: int, count: int) -> None:
+    _share(frame, threads, stage, first, count, 1)
+
+
+_units_shared = _staged_units(_chunks_shared)
+
+
 def handle(frame: int) -> int:
     """XLA's entry point. Returns a null error."""
     if ffi.answer_handshake(frame):
@@ -182,12 +227,6 @@ def handle(frame: int) -> int:
         _share(frame, threads, _WHOLE, 0, units, plan.grain)
         if plan.finishing > 0:
             _share(frame, threads, _FINISH, 0, plan.finishing, 1)
-        return 0
-    for unit in range(units):
-        start = unit * chunks
-        for attempt in range(2):
-            _share(frame, threads, _GATHER + attempt, start, chunks, 1)
-            if not _task(frame, _SETTLE + attempt, start, start + 1):
-                break
-        _share(frame, threads, _EMIT, start, chunks, 1)
+    else:
+        _units_shared(frame, threads, 0, units, chunks)
     return 0
