@@ -5,6 +5,7 @@ import math
 import tomllib
 from pathlib import Path
 
+import jax
 import numpy as np
 
 CONFIG = Path(__file__).parents[1] / "configs" / "benchmarks.toml"
@@ -38,18 +39,19 @@ class Case:
         dtypes = ">".join(dict.fromkeys((self.dtype, self.out_dtype)))
         return f"{self.layer}, {self.name}, {'x'.join(map(str, self.shape))} {dtypes}"
 
-    def operands(self) -> dict[str, np.ndarray]:
-        """The arrays to differentiate, in float32."""
-        random = np.random.default_rng(0)
+    def operand_types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The arrays to differentiate."""
         features = (self.shape[0], 1, self.channels) if self.per_example else (self.channels,)
-        shapes = {"x": self.shape}
+        x = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        parameter = jax.ShapeDtypeStruct(features, np.promote_types(x.dtype, "float32"))
+        types = {"x": x}
         if self.layer not in ("l2", "moments"):
-            shapes["scale"] = features
+            types["scale"] = parameter
         if self.layer not in ("l2", "moments", "rms", "add_rms"):
-            shapes["bias"] = features
+            types["bias"] = parameter
         if self.residual or self.layer == "add_rms":
-            shapes["residual"] = self.shape
-        return {name: random.standard_normal(shape, "float32") for name, shape in shapes.items()}
+            types["residual"] = x
+        return types
 
     def padding_mask(self) -> np.ndarray | None:
         lengths = np.linspace(0.5, 1, self.shape[0]) * self.shape[1]

@@ -1,8 +1,8 @@
 """Counts passes over memory in programs compiled for an H100, with no GPU at hand.
 
 A pass reads or writes as many bytes as x has. The count is static: it adds up the operands and the
-results of every kernel, and knows nothing of caches. It needs JAX's CUDA plugin, and
-`JAX_PLATFORMS=cpu`.
+results of every kernel, with slices rounded up to sectors of 32 bytes, and knows nothing of caches.
+It needs JAX's CUDA plugin, and `JAX_PLATFORMS=cpu`.
 """
 
 import math
@@ -10,7 +10,6 @@ import re
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import topologies
 
 from benchmarks import jax_contenders, timing
@@ -45,6 +44,7 @@ _TARGET = (
     f'platform_name: "CUDA" device_description_str: {_DEVICE["name"]} '
     "dnn_version_info { major: 9 minor: 12 }"
 )
+_SECTOR = 32
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _LINE = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<operands>.*?)\)")
 
@@ -66,9 +66,17 @@ CASES = [
 
 class _Instruction(NamedTuple):
     op: str
-    size: int
+    type: str
     operands: list[str]
     line: str
+
+    @property
+    def size(self) -> int:
+        return _bytes(self.type)
+
+    @property
+    def itemsize(self) -> int:
+        return _bytes(self.type.split("[")[0] + "[]")
 
 
 def _bytes(types: str) -> int:
@@ -84,7 +92,7 @@ def _computations(text: str) -> dict[str, dict[str, _Instruction]]:
         matches = ((_LINE.search(line), line) for line in body.splitlines())
         found["ENTRY" if entry else name] = {
             m["name"]: _Instruction(
-                m["op"], _bytes(m["type"]), re.findall(r"%([\w.-]+)", m["operands"]), line
+                m["op"], m["type"], re.findall(r"%([\w.-]+)", m["operands"]), line
             )
             for m, line in matches
             if m
@@ -92,13 +100,29 @@ def _computations(text: str) -> dict[str, dict[str, _Instruction]]:
     return found
 
 
-def _fraction_read(body: dict[str, _Instruction], name: str) -> float:
+def _fraction_sliced(line: str, source: str, itemsize: int) -> float:
+    """The share of its source's sectors that a slice touches."""
+    sizes = map(int, re.search(r"\[([\d,]*)\]", source)[1].split(","))
+    spans = re.findall(r"\[(\d+):(\d+)(?::(\d+))?\]", line)
+    fraction, run = 1.0, itemsize
+    for size, (start, end, step) in reversed(list(zip(sizes, spans, strict=True))):
+        taken = len(range(int(start), int(end), int(step or 1)))
+        pieces, piece = (taken, run) if step else (1, taken * run)
+        run *= size
+        fraction *= min(1, pieces * math.ceil(piece / _SECTOR) * _SECTOR / run)
+    return fraction
+
+
+def _fraction_read(body: dict[str, _Instruction], name: str, itemsize: int) -> float:
     """Less than 1 where a fusion only takes slices of a value."""
 
     def by(user: str) -> float:
+        if body[user].op not in ("slice", "bitcast", "convert"):
+            return 1
+        share = _fraction_read(body, user, itemsize) or 1
         if body[user].op == "slice":
-            return body[user].size / body[name].size
-        return (_fraction_read(body, user) or 1) if body[user].op in ("bitcast", "convert") else 1
+            share *= _fraction_sliced(body[user].line, body[name].type, itemsize)
+        return share
 
     return min(1, sum(by(user) for user in body if name in body[user].operands))
 
@@ -110,19 +134,28 @@ def traffic(text: str) -> dict[str, float]:
     for name, kernel in entry.items():
         fractions = [1.0] * len(kernel.operands)
         if kernel.op == "slice":
-            fractions = [kernel.size / entry[kernel.operands[0]].size]
+            fractions = [
+                _fraction_sliced(kernel.line, entry[kernel.operands[0]].type, kernel.itemsize)
+            ]
         elif kernel.op == "fusion":
             body = computations[re.search(r"calls=%([\w.-]+)", kernel.line)[1]]
             for inner, instruction in body.items():
                 if number := re.search(r" parameter\((\d+)\)", instruction.line):
-                    fractions[int(number[1])] = _fraction_read(body, inner)
+                    fractions[int(number[1])] = _fraction_read(body, inner, instruction.itemsize)
         if kernel.op not in _FREE:
             reads = zip(kernel.operands, fractions, strict=True)
             moved[name] = kernel.size + sum(entry[operand].size * part for operand, part in reads)
     return moved
 
 
-def compile_step(case: Case, forward: jax_contenders.Function) -> str:
+def devices(count: int = 1) -> list[jax.Device]:
+    """Devices that programs can be compiled for, and not run on."""
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology=f"1x1x{count}"
+    ).devices
+
+
+def compile_step(forward: jax_contenders.Function, arrays: dict) -> str:
     """Forward and backward, with a barrier between them that stands for the rest of a network."""
 
     def step(arrays, dy):
@@ -130,23 +163,20 @@ def compile_step(case: Case, forward: jax_contenders.Function) -> str:
         y, dy = jax.lax.optimization_barrier((y, dy))
         return y, pull_back(dy)
 
-    (device,) = topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology="1x1x1"
-    ).devices
-    placed = jax.sharding.SingleDeviceSharding(device)
-    x = jax.ShapeDtypeStruct(case.shape, case.dtype, sharding=placed)
-    vector = jax.ShapeDtypeStruct((case.channels,), jnp.float32, sharding=placed)
-    arrays = {"x": x, "scale": vector} | ({} if case.layer == "rms" else {"bias": vector})
-    return jax.jit(step).lower(arrays, x).compile().as_text()
+    dy = jax.jit(forward).eval_shape(arrays)
+    # Pallas asks the default device which architecture to compile for.
+    with jax.default_device(devices()[0]):
+        return jax.jit(step).lower(arrays, dy).compile().as_text()
 
 
 def passes(case: Case, forward: jax_contenders.Function) -> float:
-    size = math.prod(case.shape) * jnp.dtype(case.dtype).itemsize
-    return sum(traffic(compile_step(case, forward)).values()) / size
+    arrays = case.operand_types()
+    size = arrays["x"].size * arrays["x"].dtype.itemsize
+    return sum(traffic(compile_step(forward, arrays)).values()) / size
 
 
 if __name__ == "__main__":
     timing.header("Passes, forward + backward", "jaxnorm", "Flax")
-    for case in CASES:
-        both = jax_contenders.function(case, None), jax_contenders.module(case, "linen", False)
-        timing.row([case, *(f"{passes(case, forward):.2f}" for forward in both)])
+    for each in CASES:
+        both = jax_contenders.function(each, None), jax_contenders.module(each, "linen", False)
+        timing.row([each, *(f"{passes(each, forward):.2f}" for forward in both)])

@@ -48,7 +48,7 @@ def report(case: Case) -> Report:
     """A process compiles a kernel once, so it can report on it only once."""
     os.environ.update(MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
     passes, text = _printed_by(lambda: h100.passes(case, jax_contenders.function(case, "mosaic")))
-    accesses = re.findall(r"\b(?:ld|st)\.global(?:\.nc)?(?:\.v(\d))?\.[a-z]+(\d+)", text)
+    accesses = re.findall(r"\b(?:ld|st)(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[busf](\d+)", text)
     return Report(
         passes,
         [int(count) for count in re.findall(r"Used (\d+) registers", text)],

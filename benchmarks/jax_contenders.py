@@ -1,6 +1,7 @@
 """A case as jaxnorm runs it through each interface, and as Flax does."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxnorm
+from benchmarks import timing
 from benchmarks.cases import EPSILON, GROUPS, Case
 
 Function = Callable[[dict[str, jax.Array]], object]
@@ -136,11 +138,15 @@ def _nnx(case: Case, ours: bool, options: dict) -> Callable:
 
 
 def operands(case: Case) -> dict[str, jax.Array]:
-    wide = "float64" if case.dtype == "float64" else "float32"
-    return {
-        name: jnp.asarray(array, case.dtype if name in ("x", "residual") else wide)
-        for name, array in case.operands().items()
-    }
+    return noise(case.operand_types(), seed=0)
+
+
+def noise(types: object, seed: int) -> object:
+    """A tree of standard normal arrays."""
+    keys = (jax.random.fold_in(jax.random.key(seed), index) for index in itertools.count())
+    return jax.tree.map(
+        lambda kind: jax.random.normal(next(keys), kind.shape, "float32").astype(kind.dtype), types
+    )
 
 
 def with_backward(forward: Function, arrays: dict[str, jax.Array], cotangent: object) -> object:
@@ -149,17 +155,17 @@ def with_backward(forward: Function, arrays: dict[str, jax.Array], cotangent: ob
 
 
 def runner(
-    forward: Function, arrays: dict, cotangent: object, backward: bool, jit: bool
+    forward: Function, arrays: dict, cotangent: object, backward: bool, jit: bool, calls: int = 1
 ) -> Callable:
     run = (
         functools.partial(with_backward, forward) if backward else lambda arrays, _: forward(arrays)
     )
     run = jax.jit(run) if jit else run
-    return lambda: jax.block_until_ready(run(arrays, cotangent))
+    return timing.queued(lambda: run(arrays, cotangent), jax.block_until_ready, calls)
 
 
-def stream(x: jax.Array, backward: bool) -> Callable:
+def stream(x: jax.Array, backward: bool, calls: int = 1) -> Callable:
     """The least that a row norm must move: two passes forward, and five in all."""
     x = x.ravel()
     dy, run = x + 1, jax.jit(lambda x, dy: (x * 2, x + dy) if backward else x * 2)
-    return lambda: jax.block_until_ready(run(x, dy))
+    return timing.queued(lambda: run(x, dy), jax.block_until_ready, calls)

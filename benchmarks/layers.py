@@ -20,10 +20,7 @@ def _contenders(case: Case, options: argparse.Namespace, backward: bool) -> dict
     else:
         ours = jax_contenders.module(case, options.interface, True, options.implementation)
     flax = jax_contenders.module(case, "nnx" if options.interface == "nnx" else "linen", False)
-    cotangent = jax.tree.map(
-        lambda y: jax.random.normal(jax.random.key(1), y.shape, y.dtype),
-        jax.eval_shape(ours, arrays),
-    )
+    cotangent = jax_contenders.noise(jax.eval_shape(ours, arrays), seed=1)
     found = {
         name: jax_contenders.runner(forward, arrays, cotangent, backward, not options.eager)
         for name, forward in {"jaxnorm": ours, "Flax": flax}.items()
@@ -31,20 +28,23 @@ def _contenders(case: Case, options: argparse.Namespace, backward: bool) -> dict
     found["PyTorch"] = torch_contenders.runner(case, arrays, cotangent, backward, False)
     if options.torch_compile:
         found["torch.compile"] = torch_contenders.runner(case, arrays, cotangent, backward, True)
-    _check_agreement(case, found)
+    check_agreement(case, found)
     return found | {"Stream": jax_contenders.stream(arrays["x"], backward)}
 
 
-def _check_agreement(case: Case, contenders: dict) -> None:
+def check_agreement(case: Case, contenders: dict) -> None:
     """The peers round intermediates to half precision, so this only catches a different job."""
     tolerance = 0.1 if "16" in case.dtype else 1e-3
+
+    def fetch(leaf):
+        return torch_contenders.as_numpy(leaf[-1:] if leaf.shape == case.shape else leaf)
+
     results = {
-        name: [torch_contenders.as_numpy(leaf) for leaf in jax.tree.leaves(run())]
-        for name, run in contenders.items()
+        name: [fetch(leaf) for leaf in jax.tree.leaves(run())] for name, run in contenders.items()
     }
     for name, leaves in results.items():
         for ours, theirs in zip(results["jaxnorm"], leaves, strict=True):
-            if "16" in case.dtype and "torch" in name.lower() and ours.shape != case.shape:
+            if "16" in case.dtype and "torch" in name.lower() and ours.shape[1:] != case.shape[1:]:
                 continue  # It sums parameter gradients in half precision, and is 10% off or more.
             difference = np.linalg.norm(ours - theirs) / np.linalg.norm(ours)
             if not difference <= tolerance:

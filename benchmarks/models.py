@@ -8,11 +8,14 @@ import jax
 import jaxnorm
 
 STYLES = ("none", "Flax", "swapped", "fused")
+KERNELS = "mosaic" if jax.default_backend() == "gpu" else "numba"
+"""What the style "kernels", which is otherwise "fused", asks for by name."""
 
 
 def _norm(style: str, kind: str, x, activation=None, residual=None, **options):
     """`activation(norm(x) + residual)`: in one layer if fused, and otherwise written out."""
-    if style == "fused":
+    if style in ("fused", "kernels"):
+        options["implementation"] = KERNELS if style == "kernels" else None
         return getattr(jaxnorm, kind)(activation=activation, **options)(x, residual=residual)
     if style != "none":
         x = getattr(nn if style == "Flax" else jaxnorm, kind)(**options)(x)
@@ -22,7 +25,7 @@ def _norm(style: str, kind: str, x, activation=None, residual=None, **options):
 
 class ResNet(nn.Module):
     style: str
-    shape = (64, 32, 32, 3)
+    shape: tuple[int, ...] = (64, 32, 32, 3)
 
     @nn.compact
     def __call__(self, x):
@@ -38,35 +41,36 @@ class ResNet(nn.Module):
 
 class Transformer(nn.Module):
     style: str
-    shape = (16, 128, 128)
+    shape: tuple[int, ...] = (16, 128, 128)
 
     @nn.compact
     def __call__(self, x):
+        width = self.shape[-1]
         for _ in range(4):
             x += nn.SelfAttention(4)(_norm(self.style, "LayerNorm", x))
-            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(_norm(self.style, "LayerNorm", x))))
+            x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(_norm(self.style, "LayerNorm", x))))
         return _norm(self.style, "LayerNorm", x)
 
 
 class UNetBlock(nn.Module):
     style: str
-    shape = (8, 64, 64, 64)
+    shape: tuple[int, ...] = (8, 64, 64, 64)
 
     @nn.compact
     def __call__(self, x):
-        h = x = nn.Dense(64)(x)
+        h = x = nn.Dense(self.shape[-1])(x)
         for _ in range(2):
-            h = nn.Conv(64, (3, 3))(_norm(self.style, "GroupNorm", h, "silu"))
+            h = nn.Conv(self.shape[-1], (3, 3))(_norm(self.style, "GroupNorm", h, "silu"))
         return x + h
 
 
 class MLP(nn.Module):
     style: str
     depth: int = 6
-    shape = (4096, 128)
+    shape: tuple[int, ...] = (4096, 128)
 
     @nn.compact
     def __call__(self, x):
         for _ in range(self.depth):
-            x = _norm(self.style, "LayerNorm", nn.Dense(128)(x), "relu")
+            x = _norm(self.style, "LayerNorm", nn.Dense(self.shape[-1])(x), "relu")
         return x

@@ -20,16 +20,21 @@ def _lower(model):
     return lambda: step.lower(variables["params"], x), (variables["params"], x)
 
 
+def measure(contenders: dict, rounds: int) -> tuple[dict[str, float], dict[str, int]]:
+    """The seconds and the temporary bytes of each model's gradient step."""
+    runs, memory = {}, {}
+    for name, model in contenders.items():
+        lower, arguments = _lower(model)
+        compiled = lower().compile()
+        runs[name] = lambda f=compiled, a=arguments: jax.block_until_ready(f(*a))
+        memory[name] = compiled.memory_analysis().temp_size_in_bytes
+    return timing.race(runs, rounds), memory
+
+
 def _steps(rounds: int) -> None:
     timing.header("Step, ms (temporary MB)", *models.STYLES, "Fused norm's time over Flax's")
     for kind in (models.ResNet, models.Transformer, models.UNetBlock, models.MLP):
-        runs, memory = {}, {}
-        for style in models.STYLES:
-            lower, arguments = _lower(kind(style))
-            compiled = lower().compile()
-            runs[style] = lambda f=compiled, a=arguments: jax.block_until_ready(f(*a))
-            memory[style] = compiled.memory_analysis().temp_size_in_bytes
-        times = timing.race(runs, rounds)
+        times, memory = measure({style: kind(style) for style in models.STYLES}, rounds)
         cells = (f"{times[style] * 1e3:.1f} ({memory[style] / 1e6:.0f})" for style in models.STYLES)
         share = (times["fused"] - times["none"]) / (times["Flax"] - times["none"])
         timing.row([kind.__name__, *cells, f"{share:.2f}"])

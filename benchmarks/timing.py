@@ -20,6 +20,18 @@ def keep_freed_memory() -> None:
         os.execve(sys.executable, sys.orig_argv, os.environ | _ALLOCATOR)
 
 
+def queued(run: Callable[[], object], wait: Callable, calls: int) -> Callable[[], object]:
+    """Several calls and one wait, so that a device need not idle while Python starts the next."""
+
+    def together() -> object:
+        for _ in range(calls - 1):
+            run()
+        wait(results := run())
+        return results
+
+    return together
+
+
 def _burst(run: Callable[[], object]) -> float:
     times, start = [], time.perf_counter()
     while len(times) < 3 or time.perf_counter() - start < _BURST_SECONDS:

@@ -7,12 +7,15 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks import timing
 from benchmarks.cases import EPSILON, GROUPS, Case
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 def _tensor(array: jax.Array) -> torch.Tensor:
     wide = "float64" if array.dtype == "float64" else "float32"
-    return torch.from_numpy(np.array(array, wide)).to(getattr(torch, array.dtype.name))
+    return torch.from_numpy(np.array(array, wide)).to(DEVICE, getattr(torch, array.dtype.name))
 
 
 def _masked_batch_norm(x, scale, bias, mask):
@@ -23,12 +26,14 @@ def _masked_batch_norm(x, scale, bias, mask):
 
 
 def _forward(case: Case, parameter_dtype: torch.dtype) -> Callable:
-    var = torch.linspace(0.5, 1.5, case.channels, dtype=parameter_dtype)
+    var = torch.linspace(0.5, 1.5, case.channels, dtype=parameter_dtype, device=DEVICE)
     mean, width = var - 1, (case.channels,)
-    mask = torch.from_numpy(case.padding_mask()) if case.mask else None
+    mask = torch.from_numpy(case.padding_mask()).to(DEVICE) if case.mask else None
 
     def normalize(x, scale, bias):
         image = x.movedim(case.axis, 1)
+        if DEVICE == "cuda" and case.layer in ("layer", "group"):  # These take one dtype there.
+            scale, bias = scale.to(x.dtype), bias.to(x.dtype)
         match case.layer:
             case "batch" if case.mask:
                 return _masked_batch_norm(x, scale, bias, mask)
@@ -68,7 +73,9 @@ def _forward(case: Case, parameter_dtype: torch.dtype) -> Callable:
     return forward
 
 
-def runner(case: Case, arrays: dict, cotangent: object, backward: bool, compiled: bool) -> Callable:
+def runner(
+    case: Case, arrays: dict, cotangent: object, backward: bool, compiled: bool, calls: int = 1
+) -> Callable:
     """Returns results in the order of the JAX contenders' leaves."""
     tensors = {name: _tensor(arrays[name]).requires_grad_(backward) for name in sorted(arrays)}
     cotangents = [_tensor(leaf) for leaf in jax.tree.leaves(cotangent)]
@@ -84,10 +91,11 @@ def runner(case: Case, arrays: dict, cotangent: object, backward: bool, compiled
         )
         return *results, *gradients
 
-    return run
+    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
+    return timing.queued(run, lambda _: wait(), calls)
 
 
 def as_numpy(value: object) -> np.ndarray:
     if isinstance(value, torch.Tensor):
-        return value.detach().double().numpy()
+        return value.detach().cpu().double().numpy()
     return np.asarray(value, np.float64)

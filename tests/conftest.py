@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxnorm
-from jaxnorm._backends import xla
+from jaxnorm._backends import mosaic, xla
 from tests import modules
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -13,25 +13,44 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
-def _available(name):
-    if name == "numba" and jax.default_backend() != "cpu":
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret",
+        action="store_true",
+        help="without a GPU, run the Mosaic kernels in JAX's interpreter, which is slow",
+    )
+
+
+def _available(name, request):
+    platform = "cpu" if "on_cpu" in request.fixturenames else jax.default_backend()
+    if name == "numba" and platform != "cpu":
         pytest.skip("the Numba kernels run on a CPU")
+    if name == "mosaic" and jax.__version_info__ < mosaic.OLDEST_JAX:
+        pytest.skip("this JAX is too old for the Mosaic kernels")
+    if name == "mosaic" and "float64" in request.fixturenames:
+        pytest.skip("the Mosaic kernels refuse float64")
+    if name == "mosaic" and platform != "gpu":
+        if not request.config.getoption("interpret"):
+            pytest.skip("the Mosaic kernels need a GPU, or --interpret")
+        from tests import interpreter
+
+        interpreter.install(request.getfixturevalue("monkeypatch"))
     return name
 
 
-@pytest.fixture(params=["xla", "numba"])
+@pytest.fixture(params=["xla", "numba", "mosaic"])
 def implementation(request):
     """A named implementation raises where it cannot serve, so a pass shows that it ran."""
-    return _available(request.param)
+    return _available(request.param, request)
 
 
-@pytest.fixture(params=["xla", "numba", "accelerator"])
+@pytest.fixture(params=["xla", "numba", "mosaic", "accelerator"])
 def form(request, monkeypatch):
     """`implementation`, and also the form of XLA's that accelerators get, on any device."""
     if request.param == "accelerator":
         monkeypatch.setattr(xla, "lowered_on_cpu", xla.lowered_elsewhere)
         return "xla"
-    return _available(request.param)
+    return _available(request.param, request)
 
 
 @pytest.fixture

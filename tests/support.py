@@ -213,3 +213,6 @@ OTHERS = [
         split=(1, 5),
     ),
 ]
+WITHOUT_MOSAIC = [
+    layout for layout in OTHERS if layout.name in ("conditional first", "long rows", "channel axis")
+]

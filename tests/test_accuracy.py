@@ -67,8 +67,19 @@ def test_hard_data(layout, implementation):
     assert not errors
 
 
+@pytest.mark.parametrize("width", [64, 128, 1024])
+def test_neighbouring_outliers_anywhere_in_a_row(width, implementation):
+    x = normal(0, (width, width))
+    for row in range(width):
+        x[row, row : row + 8] += 1000 + 100 * row
+    expected = in_float64(functools.partial(support.textbook, axes=1), x)
+    assert_close(jaxnorm.layer_norm(x, implementation=implementation), expected)
+
+
 @pytest.mark.parametrize("layout", OTHERS, ids=str)
 def test_other_layouts(layout, implementation):
+    if implementation == "mosaic" and layout in support.WITHOUT_MOSAIC:
+        pytest.skip("the Mosaic kernels refuse this layout")
     ours, reference = _pair(layout, implementation)
     arrays, dy = layout.arrays(), normal(3, layout.shape)
     for mean in (0, 1e4):

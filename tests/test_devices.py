@@ -22,11 +22,6 @@ DY = normal(3, X.shape)
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
-@pytest.fixture(params=["xla", "numba"])
-def implementation(request):
-    return request.param
-
-
 def _mesh(kind=AxisType.Auto, shape=(4,), names=("data",)):
     return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
 

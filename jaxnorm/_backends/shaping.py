@@ -10,8 +10,10 @@ from jax import lax
 from jaxnorm._backends.elementwise import xp
 from jaxnorm._maths.problem import Arrays
 
-_STRIDES = (31, 23, 17, 13, 11, 7, 5, 3, 2)
+_STRIDES = (31, 23, 19, 17, 13, 11, 7, 5, 3, 2)
 """Primes, which do not fall in step with image borders or attention heads."""
+_RUN = 8
+"""Neighbours that are sampled together. A GPU reads 32 bytes to get at any one of them."""
 
 
 class Shaping:
@@ -57,21 +59,35 @@ def _can_cut(x: jax.Array, axis: int) -> bool:
     return isinstance(x.shape[axis], int) and jax.typeof(x).sharding.spec[x.ndim + axis] is None
 
 
+def _every(x: jax.Array, axis: int, stride: int, run: int) -> jax.Array:
+    """One in `stride` runs of elements along an axis."""
+    if run == 1:
+        return lax.slice_in_dim(x, stride // 2, None, stride, axis)
+    before, count = x.shape[:axis], x.shape[axis] // run
+    runs = _every(x[..., : count * run].reshape(*before, count, run), axis, stride, 1)
+    return runs.reshape(*before, runs.shape[axis] * run)
+
+
 class Frugal(Shaping):
     """Moves as little of an accelerator's memory as it can: three passes forward, five backward."""
 
     def sample(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
-        """Every k-th element of each statistic, k up to sqrt(n) or about 32, to save a pass.
+        """One in k elements of each statistic, k up to sqrt(n) or about 32, to save a pass.
 
         The mean of such a sample lies within sqrt(k) standard deviations of the true one whatever
-        the data, and within one if a single outlier falls into it.
+        the data, and within about two if a single outlier or run of them falls into it.
         """
         known = math.prod(x.shape[axis] for axis in axes if isinstance(x.shape[axis], int))
-        budget, index = min(math.isqrt(known), 35), [slice(None)] * x.ndim
+        budget = min(math.isqrt(known), 35)
         for axis in sorted((a for a in axes if _can_cut(x, a)), key=lambda a: -x.shape[a]):
-            stride = next((k for k in _STRIDES if k <= min(budget, x.shape[axis])), 1)
-            index[axis], budget = slice(stride // 2, None, stride), budget // stride
-        return x[tuple(index)]
+            run, longest = 1, x.shape[axis]
+            if axis == -1:
+                # Neighbours may be outliers together, so no one run should carry the sample.
+                run, longest = _RUN, min(math.isqrt(longest // 2), longest // _RUN)
+            stride = next((k for k in _STRIDES if k <= min(budget, longest)), 1)
+            if stride > 1:
+                x, budget = _every(x, axis % x.ndim, stride, run), budget // stride
+        return x
 
     def copies(self, tree: Any, count: int) -> tuple[Any, ...]:
         """Copies that XLA cannot tell are equal.

@@ -1,5 +1,5 @@
 """Both passes as Mosaic GPU kernels. Only `call` and what it imports need Pallas."""
 
-from jaxnorm._backends.mosaic.support import obstacle, run
+from jaxnorm._backends.mosaic.support import OLDEST_JAX, obstacle, run
 
-__all__ = ["obstacle", "run"]
+__all__ = ["OLDEST_JAX", "obstacle", "run"]

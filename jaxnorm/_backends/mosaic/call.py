@@ -79,8 +79,8 @@ def _buffers(plan: Plan, x: jax.Array, arrays: Arrays) -> Arrays:
     """Each run of axes becomes one axis: of length 1, or as long as x's."""
 
     def buffer(array: jax.Array) -> jax.Array:
-        shape = array.shape or (1,) * x.ndim
-        runs = [shape[run] if math.prod(shape[run]) == 1 else x.shape[run] for run in plan.runs]
+        pairs = zip(*map(plan.view.runs, (array.shape or (1,) * x.ndim, x.shape)), strict=True)
+        runs = [own if math.prod(own) == 1 else full for own, full in pairs]
         array = array.astype(jnp.int8) if array.dtype == bool else array
         return jnp.broadcast_to(array, sum(runs, ())).reshape([math.prod(run) for run in runs])
 
@@ -90,7 +90,7 @@ def _buffers(plan: Plan, x: jax.Array, arrays: Arrays) -> Arrays:
 def _result_buffers(plan: Plan, kinds: Arrays) -> Arrays:
     return jax.tree.map(
         lambda kind: jax.ShapeDtypeStruct(
-            [math.prod(kind.shape[run]) for run in plan.runs], kind.dtype
+            [math.prod(run) for run in plan.view.runs(kind.shape)], kind.dtype
         ),
         kinds,
     )
@@ -101,10 +101,12 @@ def _reshape(buffers: Arrays, kinds: Arrays) -> Arrays:
 
 
 def _partial_sums(plan: Plan) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((plan.slabs, plan.rows.blocks, plan.columns.size), jnp.float32)
+    shape = plan.view.swap((plan.slabs, plan.rows.blocks, plan.columns.size))
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _unflatten(plan: Plan, x: jax.Array, partial: jax.Array) -> jax.Array:
     """Adds up the blocks' sums, and brings them to the rank of x."""
-    slabs, down, across = (x.shape[run] for run in plan.runs)
-    return partial.sum(1).reshape(*slabs, *[1] * len(down), *across)
+    slabs, down, across = plan.view.swap(plan.view.runs(x.shape))
+    shape = sum(plan.view.swap((slabs, (1,) * len(down), across)), ())
+    return partial.sum(0 if plan.view.interleaved else 1).reshape(shape)

@@ -28,7 +28,6 @@ xp = types.SimpleNamespace(
     | {
         "expm1": _expm1,
         "isfinite": lambda value: abs(value) < math.inf,
-        "rsqrt": lambda value: 1 / jnp.sqrt(value),  # The GPU's own is approximate.
         "sigmoid_and_slope": _sigmoid_and_slope,
         "step": lambda condition, like: jnp.where(condition, jnp.ones_like(like), 0.0),
     }

@@ -5,7 +5,8 @@ back to end with it. It then overlaps its neighbour, so both go to the same bloc
 """
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -20,6 +21,7 @@ _PER_THREAD = 8
 _RESIDENT_TILES = 4
 _BLOCKS = 4 * 132
 """Enough to fill an H100."""
+_FEWEST_ROWS = 8
 _LONGEST_SUM = 32
 """Terms that a thread adds up in a row, in float32."""
 
@@ -45,11 +47,31 @@ class Cut(NamedTuple):
         return self.size % self.tile != 0
 
 
+class View(NamedTuple):
+    """The axes of x in three runs: the slabs, the rows and the width."""
+
+    second: int
+    third: int
+    """The axes at which those runs start."""
+    interleaved: bool = False
+    """Whether the rows come before the slabs in memory."""
+
+    def runs(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        """In the order of memory."""
+        return shape[: self.second], shape[self.second : self.third], shape[self.third :]
+
+    def swap(self, parts: Sequence[Any]) -> tuple[Any, ...]:
+        """Goes from the order of memory to (slabs, rows, width), or back."""
+        return (parts[1], parts[0], parts[2]) if self.interleaved else tuple(parts)
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.swap([math.prod(run) for run in self.runs(shape)])
+
+
 class Plan(NamedTuple):
     kind: Literal["rows", "columns"]
     """Whether each statistic is one row, or is gathered from whole columns."""
-    runs: tuple[slice, slice, slice]
-    """The axes of x that make up the slabs, the rows and the width."""
+    view: View
     slabs: int
     rows: Cut
     columns: Cut
@@ -76,17 +98,21 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
     def after(found: list[int], limit: int) -> int:
         return max((axis + 1 for axis in found if axis < limit), default=0)
 
+    def depth(view: View) -> int:
+        """Parameters are constant down the rows, so more rows mean fewer partial sums."""
+        return view.sizes(shape)[1]
+
+    # Columns need a width, so the last axis is never one of their rows.
+    ends = [axis + 1 for axis in reduced if axis not in varying and axis < real[-1]]
+    columns = max((View(after(kept + varying, end), end) for end in ends), key=depth, default=None)
     last = after(kept, len(shape))
     if all(axis >= last for axis in reduced) and math.prod(shape[last:]) <= WIDEST:
-        return _rows(request, arrays, _runs(after(varying, last), last))
-    last = after([axis for axis in reduced if axis not in varying], len(shape))
-    if 0 < last < after(real, len(shape)):
-        return _columns(arrays, _runs(after(kept + varying, last), last))
-    return None
-
-
-def _runs(first: int, second: int) -> tuple[slice, slice, slice]:
-    return slice(first), slice(first, second), slice(second, None)
+        per_example = View(after(varying, last), last)
+        per_head = View(min([*varying, last]), last, interleaved=True)
+        rows = max(per_example, per_head, key=depth)
+        if columns is None or not parameters or depth(rows) >= _FEWEST_ROWS:
+            return _rows(request, arrays, rows)
+    return None if columns is None else _columns(arrays, columns)
 
 
 def _power_of_two(limit: int) -> int:
@@ -94,10 +120,10 @@ def _power_of_two(limit: int) -> int:
 
 
 def _tiling(
-    x: jax.Array, runs: tuple[slice, slice, slice], across: int, depth: int
+    x: jax.Array, view: View, across: int, depth: int
 ) -> tuple[int, Cut, Cut, tuple[int, int], int]:
     """Tiles with at most `across` threads in a row, and `depth` rows for each thread."""
-    slabs, rows, width = (math.prod(x.shape[run]) for run in runs)
+    slabs, rows, width = view.sizes(x.shape)
     per_thread = min(_PER_THREAD, _power_of_two(width))
     across = min(across, _power_of_two(width // per_thread))
     down = min(THREADS // across, _power_of_two(rows))
@@ -106,19 +132,19 @@ def _tiling(
     return slabs, Cut(rows, height, 1), Cut(width, across * per_thread, 1), (down, across), vector
 
 
-def _rows(request: Pass, arrays: Arrays, runs: tuple[slice, slice, slice]) -> Plan:
+def _rows(request: Pass, arrays: Arrays, view: View) -> Plan:
     # The fewest threads for a row leave the fewest to add up: within a warp it takes no barrier.
-    width = math.prod(arrays.x.shape[runs[2]])
+    width = view.sizes(arrays.x.shape)[2]
     enough = (n for n in (8, 16, 32, 64) if n * _PER_THREAD * _RESIDENT_TILES >= width)
-    plan = Plan("rows", runs, *_tiling(arrays.x, runs, next(enough, THREADS), depth=1))
+    plan = Plan("rows", view, *_tiling(arrays.x, view, next(enough, THREADS), depth=1))
     plan = plan._replace(columns=plan.columns._replace(steps=plan.columns.tiles))
     if {"dscale", "dbias"}.isdisjoint(request.wanted):
         return plan
-    return _with_sums(plan, fewest_rows=8)
+    return _with_sums(plan, fewest_rows=_FEWEST_ROWS)
 
 
-def _columns(arrays: Arrays, runs: tuple[slice, slice, slice]) -> Plan:
-    return _with_sums(Plan("columns", runs, *_tiling(arrays.x, runs, 8, depth=2)), fewest_rows=128)
+def _columns(arrays: Arrays, view: View) -> Plan:
+    return _with_sums(Plan("columns", view, *_tiling(arrays.x, view, 8, depth=2)), fewest_rows=128)
 
 
 def _with_sums(plan: Plan, fewest_rows: int) -> Plan:

@@ -7,13 +7,13 @@ from jaxnorm._backends import xla
 from jaxnorm._backends.mosaic import plan as plans
 from jaxnorm._maths.problem import Arrays, Pass
 
-_OLDEST_JAX = (0, 11, 2)
+OLDEST_JAX = (0, 11, 2)
 
 
 def obstacle(request: Pass, arrays: Arrays) -> str | None:
     """Why no kernel can serve this pass."""
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"the kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or later"
+    if jax.__version_info__ < OLDEST_JAX:
+        return f"the kernels need jax {'.'.join(map(str, OLDEST_JAX))} or later"
     dtypes = {array.dtype.name for array in jax.tree.leaves(arrays)}
     dtypes.add(request.problem.compute_dtype.name)
     if others := sorted(dtypes - {"float32", "bfloat16", "float16", "bool"}):
@@ -23,7 +23,7 @@ def obstacle(request: Pass, arrays: Arrays) -> str | None:
     if plans.make(request, jax.tree.map(_shard, arrays)) is None:
         return (
             f"there is no kernel for this layout. They serve rows of up to {plans.WIDEST} elements "
-            "along the last axes, and images with the channels last"
+            "along the last axes, and statistics over a batch or an image"
         )
     return None
 

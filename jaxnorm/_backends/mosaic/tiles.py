@@ -1,6 +1,6 @@
 """Tiles in a block's registers: their layout, their loads and stores, and the launch.
 
-Every buffer has rank 3, and broadcasts against (slabs, rows, width).
+Every buffer has rank 3, and broadcasts against the plan's view of x.
 """
 
 import dataclasses
@@ -117,13 +117,14 @@ class Tile:
         """The tile of each buffer of a tree, in float32, or boolean for a mask."""
 
         def load(buffer: Any) -> jax.Array:
-            slab = self.slab if buffer.shape[0] > 1 else 0
-            spans = [self._span(axis) if buffer.shape[1 + axis] > 1 else 0 for axis in (0, 1)]
-            repeats = [axis for axis in (DOWN, ACROSS) if buffer.shape[1 + axis] == 1]
+            slabs, *sizes = self.plan.view.swap(buffer.shape)
+            spans = [self._span(axis) if sizes[axis] > 1 else 0 for axis in (DOWN, ACROSS)]
+            index = self.plan.view.swap((self.slab if slabs > 1 else 0, *spans))
+            repeats = [axis for axis in (DOWN, ACROSS) if sizes[axis] == 1]
             if len(repeats) == 2:
-                return self.full(_widen(buffer[slab, 0, 0]))
+                return self.full(_widen(buffer[index]))
             layout = self.layout.reduce(repeats[0]) if repeats else self.layout
-            value = _widen(plgpu.load(buffer.at[slab, *spans], layout=layout, optimized=False))
+            value = _widen(plgpu.load(buffer.at[index], layout=layout, optimized=False))
             return self.spread(value, repeats[0]) if repeats else value
 
         return jax.tree.map(
@@ -132,15 +133,24 @@ class Tile:
 
     def store(self, buffers: Any, values: Any) -> None:
         """Stores those of the values that have a buffer."""
-        _store(buffers, values, (self.slab, self._span(DOWN), self._span(ACROSS)))
+        self._store(buffers, values, self._span(DOWN), self._span(ACROSS))
 
     def store_per_row(self, buffers: Any, values: Any) -> None:
-        _store(buffers, values, (self.slab, self._span(DOWN), 0))
+        self._store(buffers, values, self._span(DOWN), 0)
 
     def store_column_sums(self, buffers: Any, totals: Any) -> None:
         """A buffer has one row for each block. XLA adds them up, so no atomics are needed."""
         sums = jax.tree.map(self._sum_down, totals)
-        _store(buffers, sums, (self.slab, self.block[DOWN], self._span(ACROSS)))
+        self._store(buffers, sums, self.block[DOWN], self._span(ACROSS))
+
+    def _store(self, buffers: Any, values: Any, down: Any, across: Any) -> None:
+        index = self.plan.view.swap((self.slab, down, across))
+
+        def store(buffer: Any, value: Value) -> None:
+            if buffer is not None:
+                write(buffer.at[index], value.astype(buffer.dtype))
+
+        jax.tree.map(store, buffers, values, is_leaf=lambda buffer: buffer is None)
 
     def _sum_down(self, value: jax.Array) -> jax.Array:
         """Warps can add up vectors of four float32 at most. Longer ones are dealt out anew."""
@@ -162,20 +172,12 @@ def _widen(value: jax.Array) -> jax.Array:
 
 
 def write(buffer: Any, value: jax.Array) -> None:
-    if hasattr(plgpu, "store"):  # From JAX 0.12, an assignment may only go to shared memory.
-        plgpu.store(buffer, value, optimized=False)
-    elif value.size == 1:  # Before that, one element can be stored only as a scalar.
+    if value.size == 1:  # One element can be stored only as a scalar.
         buffer[(0,) * value.ndim] = functools.reduce(jnp.max, [0] * value.ndim, value)
+    elif hasattr(plgpu, "store"):  # From JAX 0.12, an assignment has to be a coalesced one.
+        plgpu.store(buffer, value, optimized=False)
     else:
         buffer[...] = value
-
-
-def _store(buffers: Any, values: Any, index: tuple[Any, ...]) -> None:
-    def store(buffer: Any, value: Value) -> None:
-        if buffer is not None:
-            write(buffer.at[index], value.astype(buffer.dtype))
-
-    jax.tree.map(store, buffers, values, is_leaf=lambda buffer: buffer is None)
 
 
 def launch(

@@ -1,0 +1,44 @@
+"""Runs the Mosaic kernels on a CPU, in JAX's interpreter, with races and bounds checked."""
+
+import concurrent.futures
+import contextlib
+import functools
+import io
+import threading
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxnorm._dispatch import choice
+
+_kernel = plgpu.kernel
+_one_at_a_time = threading.Lock()  # The interpreter has one simulated memory for the process.
+_CHECKS = plgpu.InterpretGPUParams(
+    detect_races=True, out_of_bounds_reads="raise", uninitialized_memory="nan"
+)
+
+
+def kernel(body, *, out_type, **options):
+    """`plgpu.kernel`, behind a callback: the interpreter has effects, and a pass has none."""
+    interpreted = jax.jit(_kernel(body, out_type=out_type, interpret=_CHECKS, **options))
+
+    def run(compiled, *operands):
+        with _one_at_a_time, contextlib.redirect_stdout(io.StringIO()) as printed:
+            results = jax.device_get(compiled(*operands))
+        # Before JAX 0.12, a race is only printed.
+        assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()
+        return results
+
+    def call(*operands):
+        types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
+        # A new thread is outside the caller's trace and mesh.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            compiled = pool.submit(lambda: interpreted.lower(*types).compile()).result()
+        return jax.pure_callback(functools.partial(run, compiled), out_type, *operands)
+
+    return call
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(choice, "MOSAIC_PLATFORM", "cpu")
+    monkeypatch.setattr(plgpu, "kernel", kernel)
