@@ -215,6 +215,15 @@ def test_half_precision_keeps_its_output_dtype(fold, dtype):
     assert_close(after, before, 2**-6)
 
 
+@pytest.mark.parametrize("half", ["dtype", "param_dtype"])
+def test_a_kernel_that_would_overflow_is_left(half):
+    module = nn.Sequential([nn.Dense(4, **{half: jnp.float16}), nn.BatchNorm(True)])
+    variables = randomized(jax.eval_shape(module.init, jax.random.key(0), X))
+    variables["params"]["layers_1"]["scale"] *= 1e6
+    with pytest.warns(UserWarning, match="would not be finite"):
+        jaxnorm.fold(module, variables, X)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_variables_stay_sharded(kind):
     module = nn.Sequential([nn.Dense(4), nn.BatchNorm(True)])

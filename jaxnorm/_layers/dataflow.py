@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -70,30 +70,41 @@ class Obstacle(Exception):
     """Why a value cannot be rescaled."""
 
 
-def absorb(value: Value, channels: np.ndarray, free: Container[Value]) -> dict[Value, np.ndarray]:
-    """The inputs among `free` that rescale `value` by `channels`, each with channels of its own."""
+class Rescaling(NamedTuple):
+    channels: np.ndarray
+    limit: float = math.inf
+    """The largest value that fits every dtype on the way."""
+
+
+def absorb(value: Value, wanted: Rescaling, free: Container[Value]) -> dict[Value, Rescaling]:
+    """The inputs among `free` that rescale `value` as wanted, each with a rescaling of its own."""
     if value.uses > 1:
         kind = "the result of " + value.operation if value.operation else "an array"
         raise Obstacle(f"{kind} before it is also used elsewhere")
+    dtype = value.aval.dtype
     # Rounding to anything narrower is quantization, which depends on the scale.
-    if not jnp.issubdtype(value.aval.dtype, jnp.floating) or value.aval.dtype.itemsize < 2:
-        raise Obstacle(f"its input passes through {value.aval.dtype}")
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise Obstacle(f"its input passes through {dtype}")
+    channels, limit = wanted.channels, min(wanted.limit, float(jnp.finfo(dtype).max))
+
+    def through(operand: Value) -> dict[Value, Rescaling]:
+        return absorb(operand, Rescaling(_narrow(channels, operand), limit), free)
+
     if value.operation is None:
         if value not in free:
             raise Obstacle("its input does not come from a parameter of one layer alone")
-        return {value: channels}
+        return {value: Rescaling(channels, limit)}
     if value.operation in ("add", "sub"):
         if any(term.aval.ndim == 0 for term in value.operands):
             raise Obstacle("a scalar is added before it")
-        parts = (absorb(term, _narrow(channels, term), free) for term in value.operands)
-        return dict(itertools.chain.from_iterable(part.items() for part in parts))
+        return through(value.operands[0]) | through(value.operands[1])
     if value.operation == "mul":
-        left, right = value.operands
         try:
-            return absorb(left, _narrow(channels, left), free)
+            return through(value.operands[0])
         except Obstacle:
-            return absorb(right, _narrow(channels, right), free)
-    return absorb(*_step_back(value, channels), free)
+            return through(value.operands[1])
+    operand, channels = _step_back(value, channels)
+    return absorb(operand, Rescaling(channels, limit), free)
 
 
 def _place(channels: np.ndarray, operand: Value, axes: dict[int, int]) -> np.ndarray:

@@ -16,7 +16,7 @@ from jaxnorm._functions.call import promote
 from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._layers import batch, common
-from jaxnorm._layers.dataflow import Graph, Obstacle, Value, absorb
+from jaxnorm._layers.dataflow import Graph, Obstacle, Rescaling, Value, absorb
 from jaxnorm._layers.trees import Leaves, Path
 
 VARIABLES = ("mean", "var", "scale", "bias")
@@ -142,10 +142,11 @@ class Survey:
                 if [*map(paths.get, variables)] != [*homes.values()] or x.aval.shape != call.shape:
                     raise Obstacle("it is mapped over an axis, or its variables are not its own")
                 _check_variables(variables, call)
-                targets = {paths[at]: i for at, i in absorb(x, _channels(call), free).items()}
+                found = absorb(x, Rescaling(_channels(call)), free)
+                targets = {paths[value]: how for value, how in found.items()}
                 arrays = {name: leaves[home] for name, home in homes.items()}
                 factor, shift = _factor_and_shift(arrays, call.settings)
-                rescaled = {path: _rescale(leaves[path], factor[i]) for path, i in targets.items()}
+                rescaled = {at: _rescale(leaves[at], factor, how) for at, how in targets.items()}
             except Obstacle as obstacle:
                 self.leave(call.path, str(obstacle))
             if call.path not in self._left:
@@ -226,9 +227,9 @@ def _factor_and_shift(arrays: dict[str, Any], settings: dict[str, Any]) -> Any:
     return factor.ravel(), shift
 
 
-def _rescale(array: Any, factor: jax.Array) -> jax.Array:
+def _rescale(array: Any, factor: jax.Array, how: Rescaling) -> jax.Array:
     wide = promote(array, factor)
-    result = (jnp.asarray(array, wide) * factor.astype(wide)).astype(array.dtype)
-    if not isinstance(result, jax.core.Tracer) and not jnp.isfinite(result).all():
-        raise Obstacle(f"the folded kernel would not be finite in {array.dtype}")
-    return result
+    result = jnp.asarray(array, wide) * factor[how.channels].astype(wide)
+    if not isinstance(result, jax.core.Tracer) and not (abs(result) <= how.limit).all():
+        raise Obstacle("the folded kernel would not be finite in the dtype that the layer uses")
+    return result.astype(array.dtype)
