@@ -45,15 +45,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xfail(reason="expects Flax's rounding error", strict=True))
 
 
+def fetch_source(folder):
+    """Unpacks the source distribution of the installed Flax there, and returns its root."""
+    download = ["download", "--quiet", "--no-deps", "--no-binary", "flax", "--dest", folder]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *download, f"flax=={flax.__version__}"], check=True
+    )
+    with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+        archive.extractall(folder, filter="data")
+    return next(Path(folder).glob("flax-*/"))
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        download = ["download", "--quiet", "--no-deps", "--no-binary", "flax", "--dest", folder]
-        subprocess.run(
-            [sys.executable, "-m", "pip", *download, f"flax=={flax.__version__}"], check=True
-        )
-        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
-            archive.extractall(folder, filter="data")
-        tests = next(Path(folder).glob("*/tests")).rename(Path(folder) / "flax_tests")
+        tests = (fetch_source(folder) / "tests").rename(Path(folder) / "flax_tests")
         selected = [f"{tests}/{name}" for name in _SELECTED]
         options = ["-q", "-n", "auto", "-p", "tests.upstream", "--disable-warnings"]
         return subprocess.run([sys.executable, "-m", "pytest", *options, *selected]).returncode

@@ -48,7 +48,13 @@ class LayerNorm(nn.LayerNorm, base.Extras):
 
 
 class RMSNorm(nn.RMSNorm, base.Extras):
-    """`flax.linen.RMSNorm`, with the further attributes of `LayerNorm`."""
+    """`flax.linen.RMSNorm`, with the further attributes of `LayerNorm`.
+
+    Example:
+        >>> x = jnp.array([4.0, -4.0])
+        >>> print(RMSNorm(epsilon=0.0).init_with_output(jax.random.key(0), x)[0])
+        [ 1. -1.]
+    """
 
     @nn.compact
     def __call__(
@@ -58,7 +64,13 @@ class RMSNorm(nn.RMSNorm, base.Extras):
 
 
 class InstanceNorm(nn.InstanceNorm, base.Extras):
-    """`flax.linen.InstanceNorm`, with the further attributes of `LayerNorm`."""
+    """`flax.linen.InstanceNorm`, with the further attributes of `LayerNorm`.
+
+    Example:
+        >>> x = jnp.array([[[1.0], [3.0]]])
+        >>> print(InstanceNorm(epsilon=0.0).init_with_output(jax.random.key(0), x)[0].ravel())
+        [-1.  1.]
+    """
 
     @nn.compact
     def __call__(
@@ -82,6 +94,11 @@ class GroupNorm(nn.GroupNorm, _ChannelAxis):
 
     Attributes:
         feature_axis: The channel axis.
+
+    Example:
+        >>> x = jnp.array([[1.0, 3.0, 14.0, 10.0]])
+        >>> print(GroupNorm(2, epsilon=0.0).init_with_output(jax.random.key(0), x)[0])
+        [[-1.  1.  1. -1.]]
     """
 
     @nn.compact

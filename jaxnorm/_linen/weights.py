@@ -52,7 +52,14 @@ def _weight_norm(module: Any, path: Any, value: Any) -> jax.Array:
 
 
 class WeightNorm(nn.WeightNorm, _Implemented):
-    """`flax.linen.WeightNorm`, with the same attributes and variables."""
+    """`flax.linen.WeightNorm`, with the same attributes and variables.
+
+    Example:
+        >>> layer, x = WeightNorm(nn.Dense(1)), jnp.eye(3)
+        >>> y = layer.apply(layer.init(jax.random.key(0), x), x)
+        >>> print(f"{jnp.linalg.norm(y):.2f}")
+        1.00
+    """
 
     @nn.compact
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +85,14 @@ def _spectral_norm(module: Any, path: Any, value: Any, *, update: bool) -> jax.A
 
 
 class SpectralNorm(nn.SpectralNorm, _Implemented):
-    """`flax.linen.SpectralNorm`, with the same attributes and variables."""
+    """`flax.linen.SpectralNorm`, with the same attributes and variables.
+
+    Example:
+        >>> layer, x = SpectralNorm(nn.Dense(2), n_steps=20), jnp.eye(3)
+        >>> variables = layer.init(jax.random.key(0), x, update_stats=False)
+        >>> print(f"{jnp.linalg.norm(layer.apply(variables, x, update_stats=False), 2):.2f}")
+        1.00
+    """
 
     @nn.compact
     def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
