@@ -15,9 +15,16 @@ from benchmarks import h100, jax_contenders, timing
 from benchmarks.cases import Case
 
 WIDTHS = (64, 128, 320, 768, 1024, 1280, 2048, 4096, 5120, 8192, 16384)
+
+
+def rows(layer: str, width: int) -> Case:
+    """16,384 rows, or as many more as make 16 million elements."""
+    return h100.case(layer, (max(2**14, 2**24 // width), width))
+
+
 CASES = [
-    *(h100.case(layer, (16384, width)) for layer in ("layer", "rms") for width in WIDTHS),
-    h100.case("add_rms", (16384, 4096)),
+    *(rows(layer, width) for layer in ("layer", "rms") for width in WIDTHS),
+    rows("add_rms", 4096),
     h100.case("group", (16, 64, 64, 320), activation="silu"),
     h100.case("group", (32, 32, 32, 640), activation="silu"),
 ]

@@ -54,6 +54,12 @@ def form(request, monkeypatch):
 
 
 @pytest.fixture
+def kernels(request):
+    """The Mosaic kernels alone."""
+    return _available("mosaic", request)
+
+
+@pytest.fixture
 def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield

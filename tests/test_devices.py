@@ -253,3 +253,18 @@ def test_vmap_over_a_mesh_axis(kind):
         )
         assert_close(compiled(*args), expected, 1e-5)
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="new in JAX 0.12")
+def test_the_opt_in_partitioner():
+    def loss(x, scale):
+        return jnp.sin(jaxnorm.layer_norm(jaxnorm.batch_norm(x, scale)[0], scale)).sum()
+
+    expected = jax.grad(loss, (0, 1))(X, SCALE)
+    jax.config.update("jax_partitioning", True)
+    try:
+        with jax.set_mesh(_mesh(AxisType.Explicit)):
+            args = jax.device_put((X, SCALE), (P("data"), P()))
+            assert_close(jax.jit(jax.grad(loss, (0, 1)))(*args), expected, 1e-4)
+    finally:
+        jax.config.update("jax_partitioning", False)

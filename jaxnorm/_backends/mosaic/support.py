@@ -1,5 +1,7 @@
 """What the kernels can serve, and how they run on each shard of an explicit mesh."""
 
+import math
+
 import jax
 from jax import lax
 
@@ -34,7 +36,11 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
 
     if not (mesh := jax.typeof(arrays.x).sharding.mesh).explicit_axes:
         return call.run(request, arrays)
-    kinds = xla.result_types(request, arrays)
+
+    def spec(array: jax.Array) -> jax.P:
+        """As x's, but for the axes along which the array is broadcast."""
+        pairs = zip(jax.typeof(arrays.x).sharding.spec, array.shape, strict=False)
+        return jax.P(*(names if size > 1 else None for names, size in pairs))
 
     def on_shard(local: Arrays) -> Arrays:
         def add_up(result: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
@@ -49,12 +55,13 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
         )
 
     with jax.sharding.use_abstract_mesh(mesh):
+        kinds = xla.result_types(request, arrays)
         return jax.shard_map(
             on_shard,
-            out_specs=jax.tree.map(lambda kind: kind.sharding.spec, kinds),
+            out_specs=jax.tree.map(spec, kinds),
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
-        )(arrays)
+        )(jax.tree.map(lambda array: jax.reshard(array, spec(array)), arrays))
 
 
 def _mesh_axes(array: jax.Array, axis: int) -> tuple[str, ...]:
@@ -63,6 +70,9 @@ def _mesh_axes(array: jax.Array, axis: int) -> tuple[str, ...]:
 
 
 def _shard(array: jax.Array) -> jax.ShapeDtypeStruct:
-    sharding = jax.typeof(array).sharding
-    shape = array.shape if sharding.mesh.empty else sharding.shard_shape(array.shape)
+    ways = jax.typeof(array).sharding.mesh.shape
+    shape = [
+        size // math.prod(ways[name] for name in _mesh_axes(array, axis))
+        for axis, size in enumerate(array.shape)
+    ]
     return jax.ShapeDtypeStruct(shape, array.dtype)
