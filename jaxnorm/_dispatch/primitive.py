@@ -99,9 +99,8 @@ def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) ->
         exported=module.lowering_parameters.for_export,
     )
     plain = xla.lowered_on_cpu if platform == "cpu" else xla.lowered_elsewhere
-    backend = {"numba": numba.run, "mosaic": mosaic.run, "xla": plain}[
-        choice.choose(request, avals, target)
-    ]
+    kernels: dict[str, Callable[..., Arrays]] = {"numba": numba.run, "mosaic": mosaic.run}
+    backend = kernels.get(choice.choose(request, avals, target), plain)
     return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
 
 

@@ -16,7 +16,7 @@ from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Statistics, Summary, Sums, Value
 
-_REDUCTIONS = {"sum": operator.add, "min": jnp.minimum, "max": jnp.maximum}
+_REDUCTIONS: dict[str, Any] = {"sum": operator.add, "min": jnp.minimum, "max": jnp.maximum}
 
 
 def run(request: Pass, plan: Plan, inputs: Arrays, results: Arrays) -> Arrays:
@@ -169,8 +169,7 @@ def _in_shared_memory(
     pieces = range(block.plan.columns.tiles)
 
     def read(piece: int) -> Any:
-        load = functools.partial(plgpu.load, layout=block.layout, optimized=False)
-        return jax.tree.map(lambda buffer: load(buffer.at[piece]), buffers)
+        return jax.tree.map(lambda buffer: tiles.read(buffer.at[piece], block.layout), buffers)
 
     def write(piece: int, totals: Any) -> None:
         jax.tree.map(lambda buffer, total: tiles.write(buffer.at[piece], total), buffers, totals)

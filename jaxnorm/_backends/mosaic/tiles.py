@@ -124,7 +124,7 @@ class Tile:
             if len(repeats) == 2:
                 return self.full(_widen(buffer[index]))
             layout = self.layout.reduce(repeats[0]) if repeats else self.layout
-            value = _widen(plgpu.load(buffer.at[index], layout=layout, optimized=False))
+            value = _widen(read(buffer.at[index], layout))
             return self.spread(value, repeats[0]) if repeats else value
 
         return jax.tree.map(
@@ -160,7 +160,7 @@ class Tile:
         def deal(shared: Any) -> jax.Array:
             write(shared, value)
             plgpu.commit_smem()  # A barrier.
-            dealt = plgpu.load(shared, layout=_layout(self.plan.threads, 4), optimized=False)
+            dealt = read(shared, _layout(self.plan.threads, 4))
             plgpu.commit_smem()
             return dealt
 
@@ -169,6 +169,11 @@ class Tile:
 
 def _widen(value: jax.Array) -> jax.Array:
     return (value.astype(jnp.int32) if value.dtype == jnp.int8 else value).astype(jnp.float32)
+
+
+def read(buffer: Any, layout: Any) -> jax.Array:
+    # The signature is another in JAX 0.10, where no kernel runs.
+    return plgpu.load(buffer, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def write(buffer: Any, value: jax.Array) -> None:
