@@ -1,5 +1,6 @@
 """Recalibration, against float64 statistics of the joined data."""
 
+import collections
 import functools
 
 import chex
@@ -57,7 +58,7 @@ def test_a_long_stream_through_one_buffer_is_traced_once(build):
     def stream():
         for batch in data:
             buffer[:] = batch
-            yield {"x": buffer, "file": f"{batch.sum()}.png"}
+            yield collections.UserDict(x=buffer, file=f"{batch.sum()}.png")
 
     layer = build("BatchNorm", X, False, unbiased_variance=True, debias=True)
     layer.recalibrate(stream(), lambda model, batch: traces.append(model(batch["x"]).shape))

@@ -89,11 +89,11 @@ class _NotAnArray:
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise InputTypeError(
-            "the model used an entry of the batch that is neither an array nor a number. Convert "
-            "it in the iterable of batches."
+            "the model used a part of the batch that is neither an array nor a number, nor a "
+            "pytree of them. Convert it in the iterable of batches."
         )
 
-    __bool__ = __eq__ = __hash__ = __getitem__ = __len__ = _refuse
+    __bool__ = __eq__ = __hash__ = __getattr__ = __getitem__ = __len__ = _refuse
 
 
 jax.tree_util.register_pytree_node(_NotAnArray, lambda _: ((), None), lambda *_: _NotAnArray())
@@ -102,6 +102,8 @@ jax.tree_util.register_pytree_node(_NotAnArray, lambda _: ((), None), lambda *_:
 def _traceable(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array | int | float):
         return leaf
+    if isinstance(leaf, Mapping):  # Of a class that JAX does not know.
+        return jax.tree.map(_traceable, dict(leaf))
     array = np.asarray(leaf)
     return (
         array if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool else _NotAnArray()
