@@ -50,7 +50,8 @@ _LINE = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<
 
 
 def case(layer: str, shape: tuple[int, ...], **options) -> Case:
-    return Case(options.get("activation", "plain"), layer, shape, "bfloat16", "bfloat16", **options)
+    name = " ".join(key if value is True else value for key, value in options.items())
+    return Case(name or "plain", layer, shape, "bfloat16", "bfloat16", **options)
 
 
 CASES = [
@@ -61,6 +62,14 @@ CASES = [
     case("rms", (8, 2048, 4096)),
     case("group", (16, 64, 64, 320)),
     case("group", (16, 64, 64, 320), activation="silu"),
+]
+FURTHER_CASES = [
+    case("layer", (32, 512, 768), activation="gelu"),
+    case("batch", (64, 56, 56, 256), activation="relu", residual=True),
+    case("add_rms", (8, 2048, 4096)),
+    case("layer", (8, 2048, 4096), mask=True),
+    case("batch", (32, 1000, 512), mask=True),
+    case("layer", (262144, 64)),
 ]
 
 
@@ -177,6 +186,6 @@ def passes(case: Case, forward: jax_contenders.Function) -> float:
 
 if __name__ == "__main__":
     timing.header("Passes, forward + backward", "jaxnorm", "Flax")
-    for each in CASES:
+    for each in CASES + FURTHER_CASES:
         both = jax_contenders.function(each, None), jax_contenders.module(each, "linen", False)
         timing.row([each, *(f"{passes(each, forward):.2f}" for forward in both)])

@@ -2,8 +2,6 @@
 
 import argparse
 import functools
-import statistics
-import time
 from pathlib import Path
 
 import digits_config
@@ -14,6 +12,7 @@ import optax
 from digits_config import Config, ConfigError
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from timing import median_times
 from tqdm import trange
 
 import jaxnorm
@@ -68,18 +67,6 @@ def make_step(config: Config, norm: type[nn.BatchNorm], optimizer, mesh):
         )
 
     return step
-
-
-def step_times(steps, arguments) -> list[float]:
-    """The median milliseconds of each step function. They take turns."""
-
-    def once(step) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(step(*arguments))
-        return 1e3 * (time.perf_counter() - start)
-
-    rounds = [[once(step) for step in steps] for _ in range(31)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def make_mesh(count: int) -> jax.sharding.Mesh:
@@ -137,7 +124,7 @@ def train(config: Config) -> None:
     print(
         "Implementation:", "; ".join(sorted({f"{c.implementation} ({c.reason})" for c in choices}))
     )
-    ours, theirs = step_times((step, flax_step), arguments)
+    ours, theirs = median_times((step, flax_step), arguments)
     print(f"Step time: {ours:.1f} ms with jaxnorm.BatchNorm, {theirs:.1f} ms with Flax's")
 
 

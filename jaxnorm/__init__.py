@@ -25,6 +25,14 @@ from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 if TYPE_CHECKING:
     from jaxnorm import nnx as nnx
     from jaxnorm import testing as testing
+else:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports the subpackages on first use, so that linen users do not pay for NNX."""
+        if name in ("nnx", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "BatchNorm",
@@ -62,10 +70,3 @@ __all__ = [
     "rms_norm",
     "which_implementation",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    """Imports the subpackages on first use, so that linen users do not pay for NNX."""
-    if name in ("nnx", "testing"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,9 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
+# Not searched for doctests, as they import what only some environments have.
+collect_ignore = ["interpreter.py", "notebooks.py", "upstream_models.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption(

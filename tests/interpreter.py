@@ -23,7 +23,12 @@ def kernel(body, *, out_type, **options):
     interpreted = jax.jit(_kernel(body, out_type=out_type, interpret=_CHECKS, **options))
 
     def run(compiled, *operands):
-        with _one_at_a_time, contextlib.redirect_stdout(io.StringIO()) as printed:
+        # Under debug_nans it is for the caller to find a NaN, as it would be on a GPU.
+        with (
+            _one_at_a_time,
+            jax.debug_nans(False),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
             results = jax.device_get(compiled(*operands))
         # Before JAX 0.12, a race is only printed.
         assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()

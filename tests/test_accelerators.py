@@ -40,6 +40,16 @@ def test_passes_over_an_h100s_memory():
 
 
 @needs_compiler
+def test_fused_forms_pass_no_wide_intermediate_through_memory():
+    """Each is at its floor, but for a sample of x and vectors of statistics."""
+    passes = _for_an_h100("""
+        cases = h100.FURTHER_CASES[:4]
+        found = [h100.passes(case, jax_contenders.function(case, None)) for case in cases]
+    """)
+    assert [round(count) for count in passes] == [8, 11, 13, 8]
+
+
+@needs_compiler
 def test_the_kernels_passes_loads_and_spills():
     reports = _for_an_h100("""
         widths = {"layer": (64, 768, 4096, 8192), "rms": (128, 2048, 16384)}

@@ -1,5 +1,6 @@
 """Masks, residuals and activations, and what the backward pass keeps."""
 
+import dataclasses
 import functools
 
 import chex
@@ -48,12 +49,12 @@ def _expected(layout, arrays, dy, **options):
     [(LAYER, each) for each in ACTIVATIONS] + [(BATCH, "relu"), (GROUP, "silu"), (RMS, None)],
     ids=str,
 )
-def test_residual_and_activation(layout, activation, implementation):
+def test_residual_and_activation(layout, activation, form):
     arrays = layout.arrays() | {"residual": 2 * normal(4, layout.shape)}
     # Rounding may put an element on either side of a kink, so those take no part in the loss.
     z = in_float64(lambda arrays: layout.reference(**arrays), arrays)
     dy = normal(3, layout.shape) * ((np.abs(z) > 1e-5) & (np.abs(z - 6) > 1e-5))
-    found = _run(layout.call, arrays, dy, activation=activation, implementation=implementation)
+    found = _run(layout.call, arrays, dy, activation=activation, implementation=form)
     assert_close(found, _expected(layout, arrays, dy, activation=activation))
 
 
@@ -91,10 +92,10 @@ def test_functions_of_jax_nn_are_fused_and_others_applied():
 @pytest.mark.parametrize(
     "dtypes", [("float32", "float32"), ("bfloat16", "float32"), ("bfloat16", "bfloat16")]
 )
-def test_add_then_normalize(name, dtypes, implementation):
+def test_add_then_normalize(name, dtypes, form):
     arrays = LAYER.arrays(dtypes[0]) | {"residual": normal(4, LAYER.shape, dtypes[1])}
     cotangents = tuple(normal(seed, LAYER.shape, dtypes[1]) for seed in (5, 6))
-    found = _run(getattr(jaxnorm, f"add_{name}"), arrays, cotangents, implementation=implementation)
+    found = _run(getattr(jaxnorm, f"add_{name}"), arrays, cotangents, implementation=form)
     y, total = found.pop("y")
     np.testing.assert_array_equal(total, arrays["x"].astype(total.dtype) + arrays["residual"])
     layout = LAYER if name == "layer_norm" else RMS
@@ -110,6 +111,32 @@ def test_finite_masked_elements_get_outputs_and_gradients(layout, form):
     arrays["x"] += 1e4
     found = _run(layout.call, arrays, dy, mask=mask, implementation=form)
     assert_close(found, _expected(layout, arrays, dy, mask=mask))
+
+
+@pytest.mark.parametrize("layout", [BATCH, LAYER], ids=str)
+def test_a_mask_of_whole_examples_with_garbage_in_the_rest(layout, form):
+    arrays, dy = layout.arrays(), normal(3, layout.shape)
+    mask = (np.arange(len(dy)) % 2 == 0).reshape(-1, *[1] * (dy.ndim - 1))
+    arrays["x"] = np.where(mask, arrays["x"] + 1e4, np.nan)
+    found = _run(layout.call, arrays, dy * mask, mask=mask, implementation=form)
+    assert not found["x"][1::2].any()
+    kept = dataclasses.replace(layout, shape=dy[::2].shape)
+    expected = _expected(kept, arrays | {"x": arrays["x"][::2]}, dy[::2])
+    assert_close(found | {"x": found["x"][::2], "y": found["y"][::2]}, expected)
+
+
+@pytest.mark.parametrize("layout", [BATCH, LAYER], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_a_half_precision_residual_costs_no_accuracy(layout, activation, form):
+    arrays = layout.arrays() | {"residual": normal(4, layout.shape, "bfloat16")}
+    z = in_float64(lambda arrays: layout.reference(**arrays), arrays)
+    dy = normal(3, layout.shape, "bfloat16") * (np.abs(z) > 1e-5)
+    found = _run(
+        layout.call, arrays, dy, activation=activation, dtype="bfloat16", implementation=form
+    )
+    expected = _expected(layout, arrays, dy, activation=activation)
+    for name in ("x", "scale", "bias"):
+        assert_close(found[name], expected[name])
 
 
 @pytest.mark.parametrize("layout", MAIN, ids=str)

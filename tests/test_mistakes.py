@@ -42,6 +42,7 @@ FUNCTIONS = {
         "looks like a normalized_shape. Leave it out",
     ),
     "eps": (lambda: jaxnorm.rms_norm(TOKENS, eps=1e-6), "Pass it as epsilon."),
+    "eps in batch norm": (lambda: jaxnorm.batch_norm(TOKENS, eps=1e-6), "Pass it as epsilon."),
     "weight": (lambda: jaxnorm.instance_norm(IMAGES, weight=np.ones(8)), "Pass it as scale."),
     "axis": (lambda: jaxnorm.layer_norm(TOKENS, axis=1), "such as reduction_axes"),
     "no epsilon": (lambda: jaxnorm.rms_norm(TOKENS, epsilon=None), "A usual value is 1e-5."),
@@ -137,5 +138,5 @@ def test_in_nnx(name, nnx):
 
 def test_what_resembles_a_mistake_is_accepted():
     x = np.array([-6.0, 6.0], "float32")
-    np.testing.assert_allclose(jaxnorm.layer_norm(x, epsilon=64.0), [-0.6, 0.6], rtol=1e-6)
+    np.testing.assert_allclose(jaxnorm.layer_norm(x, epsilon=64), [-0.6, 0.6], rtol=1e-6)
     np.testing.assert_allclose(jaxnorm.layer_norm(x, (2, 3), epsilon=0), [-2, 3], rtol=1e-6)

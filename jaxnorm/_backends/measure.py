@@ -13,6 +13,18 @@ from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
 
 
+def add_skip(x: jax.Array, skip: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
+    """x + skip, really rounded: XLA may otherwise normalize a finer sum than the one it saves."""
+    if skip is None:
+        return x
+    with jax.numpy_dtype_promotion("standard"):
+        rounded = jnp.result_type(x, skip)
+    total = x.astype(dtype) + skip.astype(dtype)
+    if rounded != dtype:
+        total = lax.reduce_precision(total, jnp.finfo(rounded).nexp, jnp.finfo(rounded).nmant)
+    return total.astype(rounded)
+
+
 def measure(problem: Problem, arrays: Arrays, shaping: Shaping) -> tuple[Summary, Statistics]:
     if shaping.has_float64 and problem.compute_dtype == jnp.float32:
         with jax.enable_x64():
@@ -24,7 +36,8 @@ def measure(problem: Problem, arrays: Arrays, shaping: Shaping) -> tuple[Summary
 def _in_float64(problem: Problem, arrays: Arrays) -> tuple[Summary, Statistics]:
     """Two sums and no scaling, as no float32 overflows or cancels away in float64."""
     axes, mask = problem.axes, arrays.mask
-    x, epsilon = arrays.x.astype("float64"), arrays.epsilon.astype("float64")
+    x = add_skip(arrays.x, arrays.skip, problem.compute_dtype).astype("float64")
+    epsilon = arrays.epsilon.astype("float64")
     count = _count(x, axes, mask, x.dtype)
     pivot = first = None
     if problem.centered:
@@ -47,9 +60,11 @@ def _in_float64(problem: Problem, arrays: Arrays) -> tuple[Summary, Statistics]:
 def _in_units(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
     """Two sums of deviations from a pivot near the mean, scaled so that they can be squared."""
     axes, mask = problem.axes, arrays.mask
-    # A masked sample could be empty.
-    seen = shaping.sample(arrays.x, axes) if mask is None else arrays.x
-    x, seen = arrays.x, _floating(lax.stop_gradient(seen), problem)
+    parts = arrays.x, arrays.skip
+    # A sample along an axis on which the mask varies could be empty.
+    samples = jax.tree.map(lambda part: shaping.sample(part, _unmasked(axes, mask)), parts)
+    x, seen = (add_skip(part, skip, problem.compute_dtype) for part, skip in (parts, samples))
+    seen = _floating(lax.stop_gradient(seen), problem)
     if problem.centered:
         pivot, magnitude = locate(seen, axes, mask, 1 / _count(seen, axes, mask, seen.real.dtype))
     else:
@@ -75,9 +90,13 @@ def _floating(array: jax.Array, problem: Problem) -> jax.Array:
     return array.astype(dtype if jnp.iscomplexobj(array) else jnp.finfo(dtype).dtype)
 
 
+def _unmasked(axes: tuple[int, ...], mask: Value) -> list[int]:
+    return [axis for axis in axes if mask is None or mask.shape[axis] == 1]
+
+
 def _count(x: jax.Array, axes: tuple[int, ...], mask: Value, dtype: jnp.dtype) -> jax.Array:
-    spanned = [axis for axis in axes if mask is None or mask.shape[axis] == 1]
-    count = jnp.asarray(math.prod((x.shape[axis] for axis in spanned), start=1.0), dtype)
+    sizes = (x.shape[axis] for axis in _unmasked(axes, mask))
+    count = jnp.asarray(math.prod(sizes, start=1.0), dtype)
     return count if mask is None else count * mask.sum(axes, dtype, keepdims=True)
 
 

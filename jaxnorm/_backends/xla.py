@@ -3,23 +3,25 @@
 Nothing here reshapes x, so every sharding of it survives.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxnorm._backends.elementwise import xp
-from jaxnorm._backends.measure import measure
+from jaxnorm._backends.measure import add_skip, measure
 from jaxnorm._backends.shaping import Frugal, Precise, Shaping
 from jaxnorm._maths import formulas
-from jaxnorm._maths.problem import Arrays, Pass, Problem, Sums, Value
+from jaxnorm._maths.problem import Arrays, Pass, Problem, Statistics, Sums, Value
 
 
 def run(request: Pass, arrays: Arrays, shaping: Shaping = Shaping()) -> Arrays:  # noqa: B008
     """Computes what is wanted."""
+    if _can_hand_on_dz(request, arrays):
+        return _handing_on_dz(request, arrays, shaping)
     ready, results = settle(request, arrays, shaping)
     emit = _output if request.direction == "forward" else _gradients
     return request.select(emit(request.problem, ready, results))
@@ -50,16 +52,6 @@ def sum_to(value: jax.Array, shape: Sequence[int], shaping: Shaping) -> jax.Arra
     return shaping.sum(value, axes)
 
 
-def add_skip(x: jax.Array, skip: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """x + skip, really rounded: XLA may otherwise normalize a finer sum than the one it saves."""
-    with jax.numpy_dtype_promotion("standard"):
-        rounded = jnp.result_type(x, skip)
-    total = x.astype(dtype) + skip.astype(dtype)
-    if rounded != dtype:
-        total = lax.reduce_precision(total, jnp.finfo(rounded).nexp, jnp.finfo(rounded).nmant)
-    return total.astype(rounded)
-
-
 def _widen(problem: Problem, arrays: Arrays) -> Arrays:
     wide = jax.tree.map(
         lambda array: array.astype(problem.compute_dtype), arrays._replace(mask=None)
@@ -69,15 +61,16 @@ def _widen(problem: Problem, arrays: Arrays) -> Arrays:
 
 def _forward(problem: Problem, arrays: Arrays, shaping: Shaping) -> tuple[Arrays, Arrays]:
     results = Arrays()
-    if arrays.skip is not None:
-        results = Arrays(total=add_skip(arrays.x, arrays.skip, problem.compute_dtype))
-        arrays = arrays._replace(x=results.total, skip=None)
     if arrays.statistics is None:
         # Mixed real and complex arithmetic is meant here; all else has been cast.
         with jax.numpy_dtype_promotion("standard"):
             summary, statistics = measure(problem, arrays, shaping)
-        results = results._replace(summary=summary, statistics=statistics)
+        results = Arrays(summary=summary, statistics=statistics)
         arrays = arrays._replace(statistics=statistics)
+    if arrays.skip is not None:
+        # The sum is written while it is measured, and y then reads one array in place of two.
+        (total,) = shaping.copies(add_skip(arrays.x, arrays.skip, problem.compute_dtype), 1)
+        arrays, results = arrays._replace(x=total, skip=None), results._replace(total=total)
     return arrays, results
 
 
@@ -98,6 +91,11 @@ def _backward(request: Pass, arrays: Arrays, shaping: Shaping) -> tuple[Arrays, 
     return arrays._replace(line=line, sums=None), results
 
 
+def _constant_axes(problem: Problem, arrays: Arrays) -> list[int]:
+    parameters = jax.tree.leaves((arrays.scale, arrays.bias))
+    return [axis for axis in problem.axes if all(p.shape[axis] == 1 for p in parameters)]
+
+
 def _reductions(problem: Problem, arrays: Arrays, shaping: Shaping) -> Arrays:
     def terms(xp: Any, arrays: Arrays) -> Any:
         found = formulas.summands(problem, formulas.pull_back(xp, problem, _widen(problem, arrays)))
@@ -110,15 +108,22 @@ def _reductions(problem: Problem, arrays: Arrays, shaping: Shaping) -> Arrays:
         return sum_to(partial, operand.shape, shaping).astype(operand.dtype)
 
     # Summing first where the parameters are constant lets two sums over x serve for all four.
-    parameters = jax.tree.leaves((arrays.scale, arrays.bias))
-    constant = [axis for axis in problem.axes if all(p.shape[axis] == 1 for p in parameters)]
-    (dz, live_dz), weighted = shaping.sums(terms, arrays._replace(dtotal=None, line=None), constant)
+    constant = _constant_axes(problem, arrays)
+
+    def partial_sums(statistics: Statistics) -> Any:
+        given = arrays._replace(statistics=statistics, dtotal=None, line=None)
+        return shaping.sums(terms, given, constant)
+
+    # With no such axis, the sums across rows and those along them each start from x.
+    found = [partial_sums(each) for each in shaping.copies(arrays.statistics, 1 if constant else 2)]
+    (dz, live_dz), weighted = found[0]
+    (bias_terms, _), scale_terms = found[-1]
     plain = (dz if live_dz is None else live_dz) if problem.centered else None
     sums = formulas.scaled(Sums(plain, weighted), _widen(problem, arrays).scale)
     return Arrays(
         sums=jax.tree.map(lambda part: shaping.sum(part, problem.axes), sums),
-        dscale=gradient_of(arrays.scale, weighted),
-        dbias=gradient_of(arrays.bias, dz),
+        dscale=gradient_of(arrays.scale, scale_terms),
+        dbias=gradient_of(arrays.bias, bias_terms),
     )
 
 
@@ -129,3 +134,25 @@ def _gradients(problem: Problem, given: Arrays, results: Arrays) -> Arrays:
     if given.residual is not None and pulled.dz is not None:
         results = results._replace(dresidual=pulled.dz.astype(given.residual.dtype))
     return results._replace(dx=dx.astype(given.x.dtype))
+
+
+def _can_hand_on_dz(request: Pass, arrays: Arrays) -> bool:
+    """Whether dz is stored anyway, as the residual's gradient, and with no rounding."""
+    problem = request.problem
+    if problem.activation is None or not {"sums", "dx", "dresidual"} <= set(request.wanted):
+        return False
+    gate = problem.activation.name in ("relu", "relu6")
+    return arrays.residual.dtype == (arrays.dy.dtype if gate else problem.compute_dtype)
+
+
+def _handing_on_dz(request: Pass, arrays: Arrays, shaping: Shaping) -> Arrays:
+    """Writes dz while it is summed. The rest then reads it in place of dy and the residual."""
+    later = ("dx",) if _constant_axes(request.problem, arrays) else ("dx", "dscale", "dbias")
+    first = tuple(name for name in request.wanted if name not in later)
+    early = run(dataclasses.replace(request, wanted=first), arrays, shaping)
+    (dz,) = shaping.copies(early.dresidual, 1)
+    rest = Pass(dataclasses.replace(request.problem, activation=None), "backward", later)
+    late = run(rest, arrays._replace(dy=dz, residual=None, sums=early.sums), shaping)
+    return request.select(
+        early._replace(dresidual=dz, **{name: getattr(late, name) for name in later})
+    )

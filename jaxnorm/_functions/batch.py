@@ -11,6 +11,7 @@ from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._maths.problem import Implementation
 
 
+@checks.advise_on_keywords
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -82,6 +83,7 @@ def batch_norm(
     return results.y, results.moments
 
 
+@checks.advise_on_keywords
 def batch_norm_inference(
     x: ArrayLike,
     mean: ArrayLike,
@@ -126,6 +128,7 @@ def batch_norm_inference(
     return results.y
 
 
+@checks.advise_on_keywords
 def normalize(
     x: ArrayLike,
     mean: ArrayLike,
@@ -170,6 +173,7 @@ def normalize(
     return results.y
 
 
+@checks.advise_on_keywords
 def moments(
     x: ArrayLike,
     axes: Axes,

@@ -146,13 +146,16 @@ def _is_shape(value: Any) -> bool:
 
 
 def epsilon(value: Any) -> Any:
-    # It comes first in most linen layers, where PyTorch and NNX take the width.
-    if _is_shape(value) or (type(value) is int and value > 1):
-        raise InputTypeError(
-            f"epsilon must be one real number, but {value} looks like a width. A linen layer reads "
-            "that from x: leave it out. If it is the epsilon, write it as a float."
-        )
     return scalar("epsilon", value, math.inf, "A usual value is 1e-5.")
+
+
+def not_width(epsilon: Any) -> None:
+    """Most linen layers take the epsilon first, where PyTorch and NNX take the width."""
+    if _is_shape(epsilon) or (type(epsilon) is int and epsilon > 1):
+        raise InputTypeError(
+            f"epsilon must be one real number, but {epsilon} looks like a width. A linen layer "
+            "reads that from x: leave it out. If it is the epsilon, write it as a float."
+        )
 
 
 def not_normalized_shape(scale: Any, shape: Shape) -> None:

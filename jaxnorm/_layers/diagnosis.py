@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnorm._layers import survey
+from jaxnorm._layers import survey, trees
 from jaxnorm._layers.tally import Tally
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _range(values: np.ndarray) -> Any:
 
 
 def compare(stored: survey.Stored, found: survey.Tallies) -> Diagnosis:
-    return Diagnosis({survey.name(path): _channels(stored[path], found[path]) for path in found})
+    return Diagnosis({trees.name(path): _channels(stored[path], found[path]) for path in found})
 
 
 def _channels(stored: Mapping[str, Any], tally: Tally) -> Channels:

@@ -15,7 +15,7 @@ from jaxnorm._functions.batch import batch_norm_inference
 from jaxnorm._functions.call import promote
 from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._functions.fold import fold_batch_norm
-from jaxnorm._layers import batch, common
+from jaxnorm._layers import batch, common, trees
 from jaxnorm._layers.dataflow import Graph, Obstacle, Rescaling, Value, absorb
 from jaxnorm._layers.trees import Leaves, Path
 
@@ -188,7 +188,7 @@ class Survey:
         return graph
 
     def _report(self, count: int) -> None:
-        lines = [f"{'/'.join(map(str, path))}: {why}" for path, why in self._left.items()]
+        lines = [f"{trees.name(path)}: {why}" for path, why in self._left.items()]
         for line in lines:
             _logger.info("fold left %s", line)
         if count == 0:

@@ -37,7 +37,7 @@ def array(name: str, tensor: Any) -> np.ndarray:
 
 
 def conv_kernel_from_torch(weight: Any) -> jax.Array:
-    """A PyTorch convolution's weight, (out, in, *window), as Flax's kernel, (*window, in, out).
+    """A PyTorch convolution's weight, `(out, in, *window)`, as Flax's, `(*window, in, out)`.
 
     It serves any number of groups. A `ConvTranspose` weight comes out right for Flax's layer with
     `transpose_kernel=True`.
@@ -62,7 +62,7 @@ def dense_kernel_from_torch(weight: Any, *, flattened: Sequence[int] | None = No
     Args:
         weight: A tensor or an array.
         flattened: If the layer follows a flatten, the shape that PyTorch flattened, as
-            (channels, *spatial). The rows are reordered for a flatten of (*spatial, channels).
+            `(channels, *spatial)`. The rows are reordered for a flatten of `(*spatial, channels)`.
 
     Example:
         >>> print(dense_kernel_from_torch(np.array([[0.0, 1, 2, 3]]), flattened=(2, 2)).ravel())

@@ -11,17 +11,13 @@ import numpy as np
 from jaxnorm._functions.checks import InputError, InputTypeError
 from jaxnorm._layers import tally as tallies
 from jaxnorm._layers.tally import Tally
+from jaxnorm._layers.trees import Path, name
 
-Path: TypeAlias = tuple[Any, ...]
 Stored: TypeAlias = dict[Path, Mapping[str, Any]]
 """Each layer's batch statistics, by name."""
 Tallies: TypeAlias = dict[Path, Tally]
 Observer: TypeAlias = Callable[[list[Tally], Any], list[Tally]]
 """Runs the model on a batch, with a tally for each of its layers in turn."""
-
-
-def name(path: Path) -> str:
-    return "/".join(map(str, path)) or "(model)"
 
 
 def call_model(model: Any, batch: Any) -> Any:

@@ -9,6 +9,10 @@ Path: TypeAlias = tuple[Any, ...]
 Leaves: TypeAlias = dict[Path, Any]
 
 
+def name(path: Path) -> str:
+    return "/".join(map(str, path)) or "(model)"
+
+
 def arrays_in(variables: Leaves) -> Leaves:
     """The array of each variable that holds just one."""
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

@@ -16,6 +16,7 @@ from jaxnorm._linen import base
 
 def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **arrays: Any) -> Any:
     with base.blame(module):
+        checks.not_width(module.epsilon)
         x = checks.array("x", x)
         layout = lay_out(module, x.shape)
         arrays |= base.scale_and_bias(module, common.feature_shape(layout, x.shape))

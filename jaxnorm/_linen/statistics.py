@@ -9,8 +9,9 @@ import jax
 
 from jaxnorm._functions import checks
 from jaxnorm._layers import diagnosis, recalibration
-from jaxnorm._layers.survey import Observer, Path, Stored, call_model, name, survey
+from jaxnorm._layers.survey import Observer, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
+from jaxnorm._layers.trees import Path, name
 from jaxnorm._linen.interception import intercept
 
 Variables = TypeVar("Variables", bound=Mapping[str, Any])

@@ -8,8 +8,9 @@ from flax import nnx
 
 from jaxnorm._functions import checks
 from jaxnorm._layers import diagnosis, recalibration
-from jaxnorm._layers.survey import Observer, Path, Stored, call_model, survey
+from jaxnorm._layers.survey import Observer, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
+from jaxnorm._layers.trees import Path
 from jaxnorm.nnx import _convert
 
 Model = TypeVar("Model", bound=nnx.Module)
