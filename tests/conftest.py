@@ -7,7 +7,6 @@ import jaxnorm
 from jaxnorm._backends import mosaic, xla
 from tests import modules
 
-jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -22,6 +21,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="without a GPU, run the Mosaic kernels in JAX's interpreter, which is slow",
     )
+
+
+def pytest_configure(config):
+    # The interpreter runs inside the tests' programs, so it needs a device that they leave idle.
+    jax.config.update("jax_num_cpu_devices", 4 + config.getoption("interpret"))
 
 
 def _available(name, request):

@@ -29,13 +29,14 @@ def kernel(body, *, out_type, **options):
             jax.debug_nans(False),
             contextlib.redirect_stdout(io.StringIO()) as printed,
         ):
-            results = jax.device_get(compiled(*operands))
+            results = jax.device_get(compiled(*jax.device_get(operands)))
         # Before JAX 0.12, a race is only printed.
         assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()
         return results
 
     def call(*operands):
-        types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
+        spare = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[-1], ()), jax.P())
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spare) for x in operands]
         # A new thread is outside the caller's trace and mesh.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             compiled = pool.submit(lambda: interpreted.lower(*types).compile()).result()

@@ -45,7 +45,7 @@ def test_lowering_knows_about_partitioning_and_export():
         return [x]
 
     mlir.register_lowering(spy, lower)
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("data",))
     x, bind = np.ones(4, "float32"), lambda x: spy.bind(x)
     jax.jit(bind).lower(x)
     jax.jit(bind, in_shardings=jax.NamedSharding(mesh, jax.P("data"))).lower(x)

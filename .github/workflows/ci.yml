@@ -26,5 +26,4 @@ jobs:
           python-version: |
             3.12
             3.11
-      - run: python -m pip install uv
       - run: .ci/run
