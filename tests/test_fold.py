@@ -228,7 +228,7 @@ def test_a_kernel_that_would_overflow_is_left(half):
 def test_sharded_variables_stay_sharded(kind):
     module = nn.Sequential([nn.Dense(4), nn.BatchNorm(True)])
     variables = randomized(jax.eval_shape(module.init, jax.random.key(0), X))
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("model",), axis_types=(kind,))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("model",), axis_types=(kind,))
     specs = jax.tree.map(lambda array: jax.P(*[None, "model"][-array.ndim :]), variables)
     with jax.set_mesh(mesh):
         folded, new = jaxnorm.fold(module, jax.device_put(variables, specs), X)

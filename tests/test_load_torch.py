@@ -76,7 +76,7 @@ def test_every_fault_is_named_and_nothing_is_loaded(api):
 
 
 def test_sharding_and_metadata_are_kept():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("model",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("model",))
     sharding = NamedSharding(mesh, PartitionSpec("model"))
     scale = nn.Partitioned(jax.device_put(np.ones(4, "float32"), sharding), ("model",))
     loaded = jaxnorm.load_torch({"params": {"scale": scale}}, STATE, "net.2.")["params"]["scale"]
@@ -85,7 +85,7 @@ def test_sharding_and_metadata_are_kept():
 
 
 def test_an_abstract_model_gets_the_sharding_that_it_plans(nnx):
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), ("model",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:4], ("model",))):
         metadata = {"out_sharding": ("model",)}
         layer = nnx.eval_shape(lambda: nnx.RMSNorm(4, scale_metadata=metadata, rngs=nnx.Rngs(0)))
         jaxnorm.nnx.load_torch(layer, STATE, "net.2")
