@@ -275,6 +275,14 @@ def test_misuse_in_linen():
         jaxnorm.recalibrate(model, variables, [X])
 
 
+def test_linen_layers_in_an_nnx_model_are_named(nnx, lenient):
+    bridged = nnx.bridge.ToNNX(nn.BatchNorm(True), rngs=nnx.Rngs(0)).lazy_init(X)
+    model = nnx.Sequential(nnx.BatchNorm(X.shape[-1], rngs=nnx.Rngs(0)), bridged)
+    with pytest.warns(UserWarning, match="linen layers in layers/1 are left out"):
+        jaxnorm.nnx.recalibrate(model, [X])
+    assert_close(model.layers[0].var[...], X.var(0))
+
+
 def test_doing_nothing_warns(build):
     with pytest.warns(UserWarning, match="Every batch norm is frozen"):
         build("BatchNorm", X, frozen=True).recalibrate([X])

@@ -1,5 +1,6 @@
 """Recalibrating and diagnosing the running statistics of an NNX model."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -7,10 +8,9 @@ import jax
 from flax import nnx
 
 from jaxnorm._functions import checks
-from jaxnorm._layers import diagnosis, recalibration
+from jaxnorm._layers import diagnosis, recalibration, trees
 from jaxnorm._layers.survey import Observer, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
-from jaxnorm._layers.trees import Path
 from jaxnorm.nnx import _convert
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -72,7 +72,7 @@ def diagnose(
         return diagnosis.compare(stored, survey(observe, stored, [batch], False))
 
 
-def _layers(model: Any) -> dict[Path, Any]:
+def _layers(model: Any) -> dict[trees.Path, Any]:
     return {
         path: module
         for path, module in _convert.modules(model).items()
@@ -80,7 +80,18 @@ def _layers(model: Any) -> dict[Path, Any]:
     }
 
 
+def _warn_of_linen(model: Any) -> None:
+    for path, module in _convert.modules(model).items():
+        if isinstance(module, nnx.bridge.ToNNX) and nnx.state(module, nnx.BatchStat, graph=True):
+            warnings.warn(
+                f"The linen layers in {trees.name(path)} are left out. The functions for linen "
+                "are in jaxnorm, not jaxnorm.nnx.",
+                stacklevel=4,
+            )
+
+
 def _observer(model: Any, call: Callable[[Any, Any], Any]) -> tuple[Stored, Observer]:
+    _warn_of_linen(model)
     copy = _convert.convert(model)
     for module in _convert.modules(copy).values():
         module.eval()
