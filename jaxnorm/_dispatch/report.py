@@ -22,7 +22,8 @@ def which_implementation(
 
     Example:
         >>> import jaxnorm
-        >>> print(*which_implementation(jaxnorm.layer_norm, np.ones((2, 8), "float32")))
+        >>> with jax.default_device("cpu"):
+        ...     print(*which_implementation(jaxnorm.layer_norm, np.ones((2, 8), "float32")))
         layer_norm forward on float32[2, 8]: xla (x is small, and XLA fuses it with its neighbours)
     """
     leaves, tree = jax.tree.flatten((args, kwargs))

@@ -34,7 +34,7 @@ def jacobian_error(f: Callable, args: Sequence[Any], argnum: int = 0) -> float:
 
     Example:
         >>> import jax, jax.numpy as jnp
-        >>> with jax.enable_x64(True):
+        >>> with jax.enable_x64(True), jax.default_device("cpu"):
         ...     jacobian_error(jax.nn.softmax, (jnp.arange(4.0),)) < 1e-12
         True
     """

@@ -91,7 +91,7 @@ def test_function_that_cannot_be_jitted():
 
 
 def test_sharded_argument_keeps_its_sharding():
-    mesh = jax.make_mesh((jax.device_count(),), ("batch",))
+    mesh = jax.make_mesh((4,), ("batch",), devices=jax.devices("cpu"))
     spec = PartitionSpec("batch")
     x = jax.device_put(np.tile(X, mesh.size), NamedSharding(mesh, spec))
     f = jax.shard_map(

@@ -25,7 +25,8 @@ _FAULTS = {
 
 
 def check(case, dtype, order=2):
-    with jax.enable_x64(dtype == "float64"):
+    wide = dtype == "float64"
+    with jax.enable_x64(wide), jax.default_device("cpu" if wide else None):
         return check_gradients(case.f, case.arguments(dtype), order=order, modes=case.modes)
 
 

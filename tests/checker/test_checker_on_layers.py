@@ -58,9 +58,8 @@ _JACOBIANS = {
 
 
 @pytest.mark.parametrize(("f", "shapes", "argnum"), _JACOBIANS.values(), ids=_JACOBIANS)
-def test_float64_jacobian(f, shapes, argnum):
-    with jax.enable_x64(True):
-        assert jacobian_error(f, uniform(*shapes, dtype="float64"), argnum) < 1e-11
+def test_float64_jacobian(f, shapes, argnum, float64):
+    assert jacobian_error(f, uniform(*shapes, dtype="float64"), argnum) < 1e-11
 
 
 @pytest.mark.parametrize(

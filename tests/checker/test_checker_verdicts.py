@@ -78,8 +78,10 @@ def test_kink_does_not_hide_a_fault_elsewhere():
 def test_rule_is_held_to_its_dtype():
     assert first_order(scaled(1.0001), X).verdict == "fail"
     assert first_order(scaled(1.0001), X.astype(np.float16)).verdict == "pass"
-    with jax.enable_x64(True):
-        assert first_order(scaled(1 + 1e-8), X.astype(np.float64)).verdict == "fail"
+
+
+def test_float64_rule_is_held_to_float64(float64):
+    assert first_order(scaled(1 + 1e-8), X.astype(np.float64)).verdict == "fail"
 
 
 @pytest.mark.parametrize("mode", ["fwd", "rev"])
