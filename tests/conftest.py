@@ -1,5 +1,7 @@
 """The tests run on whatever device JAX offers, under its strictest settings."""
 
+import gc
+
 import jax
 import pytest
 
@@ -10,6 +12,8 @@ from tests import modules
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# JAX's caches grow to millions of objects, which each full collection visits.
+gc.set_threshold(50_000)
 
 # Not searched for doctests, as they import what only some environments have.
 collect_ignore = ["interpreter.py", "notebooks.py", "upstream_models.py"]
@@ -76,6 +80,14 @@ def on_cpu():
 def float64(on_cpu):
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def unoptimized():
+    """Spares a CPU LLVM's optimizations, for tests of rules and wiring rather than of rounding."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

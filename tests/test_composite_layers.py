@@ -10,6 +10,8 @@ import pytest
 import jaxnorm
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, LABELS = normal(0, (6, 5, 4)), np.array([0, 2, 1, 2, 0, 0])
 TABLES = {"scale": normal(1, (3, 4)), "bias": normal(2, (3, 4))}
 

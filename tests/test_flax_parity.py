@@ -62,6 +62,7 @@ def _draw(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.usefixtures("unoptimized")
 def test_random_layers_agree_with_flax(api, seed):
     name, x, mask, options = _draw(seed)
     ours = modules.builder(api, jaxnorm)(name, x, **options)

@@ -12,6 +12,8 @@ from jax.test_util import check_grads
 import jaxnorm
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 SHAPES = {"x": (3, 5, 4), "residual": (3, 5, 4), "scale": (4,), "bias": (4,), "mean": (4,)}
 MASK = normal(9, (3, 5, 4)) > -0.8
 AFFINE = "x scale bias epsilon"

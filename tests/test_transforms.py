@@ -13,6 +13,8 @@ from jax.experimental import checkify, jet
 import jaxnorm
 from tests.support import assert_close, implementations_in, normal, run_python, textbook
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 X, SCALE = normal(0, (6, 5)), normal(1, (5,))
 XS, SCALES = normal(2, (2, 3, 6, 5)), normal(3, (3, 5))
 

@@ -10,6 +10,8 @@ import pytest
 import jaxnorm
 from tests.support import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 KEY, X = jax.random.key(0), normal(0, (2, 7, 5))
 RANDOM = nn.initializers.normal(1.0)
 PARTITIONED = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
