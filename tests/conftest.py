@@ -12,7 +12,7 @@ from tests import modules
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-# JAX's caches grow to millions of objects, which each full collection visits.
+# Each full collection visits all of JAX's caches, which grow throughout a run.
 gc.set_threshold(50_000)
 
 # Not searched for doctests, as they import what only some environments have.

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import jaxnorm
 from tests.support import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("lenient", "unoptimized")
+pytestmark = pytest.mark.usefixtures("lenient")
 X = normal(0, (4, 4, 4))
 
 
