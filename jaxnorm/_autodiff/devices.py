@@ -11,7 +11,7 @@ from jax import lax
 from jaxnorm._autodiff import sharding
 from jaxnorm._backends.elementwise import xp
 from jaxnorm._backends.measure import locate
-from jaxnorm._maths import formulas
+from jaxnorm._maths import moments
 from jaxnorm._maths.problem import Devices, Problem, Summary, Sums
 
 
@@ -60,7 +60,7 @@ def merge(problem: Problem, parts: Summary, epsilon: jax.Array) -> Summary:
         shift = total(share.astype(offsets.dtype) * offsets)
         offsets = offsets - shift
         magnitude = jnp.maximum(magnitude, abs(lax.stop_gradient(offsets)))
-    unit = formulas.choose_unit(
+    unit = moments.choose_unit(
         xp, problem, magnitude.max(0, keepdims=True, initial=0), lax.stop_gradient(epsilon)
     )
     var = parts.var * (units / unit) * (units / unit)

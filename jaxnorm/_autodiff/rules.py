@@ -13,7 +13,7 @@ from jaxnorm._autodiff import devices
 from jaxnorm._autodiff.forward_mode import with_forward_mode
 from jaxnorm._backends.elementwise import xp
 from jaxnorm._dispatch import primitive
-from jaxnorm._maths import formulas
+from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary, Value
 
 Runner = Callable[[Pass, Arrays], Arrays]
@@ -22,7 +22,7 @@ Runner = Callable[[Pass, Arrays], Arrays]
 def evaluate(run: Runner, problem: Problem, operands: Arrays, pooled: Summary | None) -> Arrays:
     """The forward pass, with the statistics that it used."""
     given = pooled or operands.summary
-    statistics = given and formulas.standardizer(xp, problem, given, operands.epsilon)
+    statistics = given and moments.standardizer(xp, problem, given, operands.epsilon)
     wanted = {
         "y": problem.output_dtype is not None,
         "total": operands.skip is not None,

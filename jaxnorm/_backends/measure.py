@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxnorm._backends.elementwise import xp
 from jaxnorm._backends.shaping import Shaping
-from jaxnorm._maths import formulas
+from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
 
 
@@ -30,7 +30,7 @@ def measure(problem: Problem, arrays: Arrays, shaping: Shaping) -> tuple[Summary
         with jax.enable_x64():
             return _in_float64(problem, arrays)
     summary = _in_units(problem, arrays, shaping)
-    return summary, formulas.standardizer(xp, problem, summary, arrays.epsilon)
+    return summary, moments.standardizer(xp, problem, summary, arrays.epsilon)
 
 
 def _in_float64(problem: Problem, arrays: Arrays) -> tuple[Summary, Statistics]:
@@ -48,11 +48,11 @@ def _in_float64(problem: Problem, arrays: Arrays) -> tuple[Summary, Statistics]:
         )
         x, first = x - pivot, total - count * pivot
     second = xp.square(formulas.keep(xp, mask, x)).sum(axes, keepdims=True)
-    shift, var = formulas.central_moments(xp, count, first, second)
+    shift, var = moments.central_moments(xp, count, first, second)
     summary = Summary(pivot, shift, None, var, count + jnp.zeros_like(var))
     results = (
-        formulas.with_unit(xp, problem, summary, epsilon),
-        formulas.standardizer(xp, problem, summary, epsilon),
+        moments.with_unit(xp, problem, summary, epsilon),
+        moments.standardizer(xp, problem, summary, epsilon),
     )
     return jax.tree.map(lambda array: array.astype("float32"), results)
 
@@ -72,16 +72,16 @@ def _in_units(problem: Problem, arrays: Arrays, shaping: Shaping) -> Summary:
     if seen.shape != x.shape:
         # The rest of x may be far larger than a tiny sample, and must still be squared.
         magnitude = jnp.where(magnitude > 0, jnp.maximum(magnitude, 2.0**-50), 0)
-    unit = formulas.choose_unit(xp, problem, magnitude, lax.stop_gradient(arrays.epsilon))
+    unit = moments.choose_unit(xp, problem, magnitude, lax.stop_gradient(arrays.epsilon))
 
     def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
-        return formulas.powers(xp, arrays._replace(x=_floating(arrays.x, problem)))
+        return moments.powers(xp, arrays._replace(x=_floating(arrays.x, problem)))
 
     count = _count(x, axes, mask, unit.dtype) + jnp.zeros_like(unit)
     sums = shaping.sums(
         powers, Arrays(x, mask=mask, statistics=Statistics(pivot, rstd=1 / unit)), axes
     )
-    return formulas.summarize(xp, pivot, unit, count, sums)
+    return moments.summarize(xp, pivot, unit, count, sums)
 
 
 def _floating(array: jax.Array, problem: Problem) -> jax.Array:
@@ -109,4 +109,4 @@ def locate(x: jax.Array, axes: tuple[int, ...], mask: Value, share: Value) -> tu
     low = x.min(axes, keepdims=True, where=mask, initial=jnp.inf)
     high = x.max(axes, keepdims=True, where=mask, initial=-jnp.inf)
     mean = formulas.keep(xp, mask, x * share).sum(axes, keepdims=True)
-    return formulas.centre(xp, low, mean, high)
+    return moments.centre(xp, low, mean, high)

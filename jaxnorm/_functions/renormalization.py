@@ -18,7 +18,7 @@ from jaxnorm._autodiff import sharding
 from jaxnorm._autodiff.solve import solve
 from jaxnorm._backends.elementwise import xp
 from jaxnorm._functions import checks
-from jaxnorm._maths import formulas
+from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Problem
 
 Limits: TypeAlias = tuple[ArrayLike, ArrayLike]
@@ -62,7 +62,7 @@ def correct(problem: Problem, operands: Arrays, target: Target) -> Arrays:
     )
     with jax.numpy_dtype_promotion("standard"):
         rstd = lax.rsqrt(var.astype(epsilon.dtype) + epsilon)
-        r = rstd / formulas.standardizer(xp, problem, batch, epsilon).rstd
+        r = rstd / moments.standardizer(xp, problem, batch, epsilon).rstd
         r = jnp.clip(r, 1 / r_max, r_max)
         d = ((batch.pivot - mean) + batch.shift) * rstd
         d = jnp.sign(d) * jnp.minimum(abs(d), d_max)

@@ -13,7 +13,7 @@ from jaxnorm._backends.mosaic import steps, tiles
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
 from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
-from jaxnorm._maths import formulas
+from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Statistics, Summary, Sums, Value
 
 _REDUCTIONS: dict[str, Any] = {"sum": operator.add, "min": jnp.minimum, "max": jnp.maximum}
@@ -50,7 +50,7 @@ def _forward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays) -> 
         if inputs.statistics is None:
             epsilon = inputs.epsilon[0, 0, 0]
             summary = _measure(problem, row, epsilon)
-            statistics = formulas.standardizer(xp, problem, summary, epsilon)
+            statistics = moments.standardizer(xp, problem, summary, epsilon)
             tile.store_per_row((results.summary, results.statistics), (summary, statistics))
             statistics = tile.spread(statistics, ACROSS)
         else:
@@ -91,7 +91,7 @@ def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -
     count = over("sum", lambda _: tile.full(1)) if masked else jnp.float32(tile.plan.columns.size)
     if problem.centered:
         share = tile.spread(1 / count, ACROSS) if masked else 1 / count
-        pivot, magnitude = formulas.centre(
+        pivot, magnitude = moments.centre(
             xp,
             low=over("min", lambda x: x, jnp.inf),
             mean=over("sum", lambda x: x * share),
@@ -99,13 +99,13 @@ def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -
         )
     else:
         magnitude = over("max", abs)
-    unit = formulas.choose_unit(xp, problem, magnitude, epsilon)
+    unit = moments.choose_unit(xp, problem, magnitude, epsilon)
     origin = tile.spread(Statistics(pivot, rstd=1 / unit), ACROSS)
     terms = (
-        formulas.powers(xp, Arrays(x, mask=counted, statistics=origin)) for x, counted in pieces
+        moments.powers(xp, Arrays(x, mask=counted, statistics=origin)) for x, counted in pieces
     )
     count = plgpu.layout_cast(count + jnp.zeros_like(unit), tile.layout.reduce(ACROSS))
-    return formulas.summarize(xp, pivot, unit, count, _add_up(terms))
+    return moments.summarize(xp, pivot, unit, count, _add_up(terms))
 
 
 def _add_up(terms: Iterable[Any]) -> Any:

@@ -16,7 +16,7 @@ from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Buffer
 from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, choose, repeat
 from jaxnorm._backends.numba.sizes import LANES, Variant
-from jaxnorm._maths import formulas
+from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Summary
 
 
@@ -266,7 +266,7 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
         return False
     members = size.emit("sitofp", size, DOUBLE).spread(totals.second)
     members = members if totals.count is None else totals.count
-    shift, var = formulas.central_moments(xp, members, totals.first, totals.second)
+    shift, var = moments.central_moments(xp, members, totals.first, totals.second)
     pivot: Any = None
     again: Any = False
     if shift is not None:
@@ -277,9 +277,9 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
         shift = (before - pivot) + shift
     epsilon = lanes.convert(call.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
     summary = Summary(pivot, shift, None, var, members)
-    statistics = formulas.standardizer(xp, problem, summary, epsilon)
+    statistics = moments.standardizer(xp, problem, summary, epsilon)
     if shift is not None:
         statistics = statistics._replace(weight=lanes.where(far, -1.0, statistics.weight))
     store(results.statistics, at, count, statistics)
-    store(results.summary, at, count, formulas.with_unit(xp, problem, summary, epsilon))
+    store(results.summary, at, count, moments.with_unit(xp, problem, summary, epsilon))
     return again
