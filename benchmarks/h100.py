@@ -39,11 +39,8 @@ _DEVICE = {
     **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
     "dnn_version": '"9.12.0"',
 }
-_TARGET = (
-    f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in _DEVICE.items())} }} "
-    f'platform_name: "CUDA" device_description_str: {_DEVICE["name"]} '
-    "dnn_version_info { major: 9 minor: 12 }"
-)
+CAPABILITIES = {"A100": (8, 0), "L4": (8, 9), "T4": (7, 5)}
+"""Other cards. To see whether a program compiles for one, the rest of the H100 can stay."""
 _SECTOR = 32
 _FREE = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _LINE = re.compile(r"%(?P<name>\S+) = (?P<type>\(.*?\)|\S+) (?P<op>[\w-]+)\((?P<operands>.*?)\)")
@@ -122,11 +119,26 @@ def _fraction_sliced(line: str, source: str, itemsize: int) -> float:
     return fraction
 
 
+def _fraction_gathered(gather: _Instruction, source: str, itemsize: int) -> float:
+    """The share of its source's sectors that a gather touches."""
+    sizes = [int(size) for size in re.search(r"\[([\d,]*)\]", source)[1].split(",")]
+    window = [int(size) for size in re.search(r"slice_sizes=\{([\d,]*)", gather.line)[1].split(",")]
+    run = itemsize
+    for size, taken in reversed(list(zip(sizes, window, strict=True))):
+        run *= taken
+        if taken < size:
+            break
+    runs = gather.size / gather.itemsize * itemsize / run
+    return runs * math.ceil(run / _SECTOR) * _SECTOR / (math.prod(sizes) * itemsize)
+
+
 def _fraction_read(body: dict[str, _Instruction], name: str, itemsize: int) -> float:
-    """Less than 1 where a fusion only takes slices of a value."""
+    """Less than 1 where a fusion only takes slices of a value, or of what it computes from it."""
 
     def by(user: str) -> float:
-        if body[user].op not in ("slice", "bitcast", "convert"):
+        if body[user].op == "gather" and body[user].operands[0] == name:
+            return _fraction_gathered(body[user], body[name].type, itemsize)
+        if body[user].op not in ("slice", "bitcast", "convert", "add", "reduce-precision"):
             return 1
         share = _fraction_read(body, user, itemsize) or 1
         if body[user].op == "slice":
@@ -157,14 +169,23 @@ def traffic(text: str) -> dict[str, float]:
     return moved
 
 
-def devices(count: int = 1) -> list[jax.Device]:
+def devices(count: int = 1, card: str = "H100") -> list[jax.Device]:
     """Devices that programs can be compiled for, and not run on."""
+    device = dict(_DEVICE)
+    if card != "H100":
+        major, minor = CAPABILITIES[card]
+        device["cuda_compute_capability"] = f"{{ major: {major} minor: {minor} }}"
+    target = (
+        f"gpu_device_info {{ {' '.join(f'{key}: {value}' for key, value in device.items())} }} "
+        f'platform_name: "CUDA" device_description_str: {device["name"]} '
+        "dnn_version_info { major: 9 minor: 12 }"
+    )
     return topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology=f"1x1x{count}"
+        platform="cuda", target_config=target, topology=f"1x1x{count}"
     ).devices
 
 
-def compile_step(forward: jax_contenders.Function, arrays: dict) -> str:
+def compile_step(forward: jax_contenders.Function, arrays: dict, card: str = "H100") -> str:
     """Forward and backward, with a barrier between them that stands for the rest of a network."""
 
     def step(arrays, dy):
@@ -174,7 +195,7 @@ def compile_step(forward: jax_contenders.Function, arrays: dict) -> str:
 
     dy = jax.jit(forward).eval_shape(arrays)
     # Pallas asks the default device which architecture to compile for.
-    with jax.default_device(devices()[0]):
+    with jax.default_device(devices(card=card)[0]):
         return jax.jit(step).lower(arrays, dy).compile().as_text()
 
 

@@ -8,17 +8,17 @@ import jax
 import jaxnorm
 
 STYLES = ("none", "Flax", "swapped", "fused")
-KERNELS = "mosaic" if jax.default_backend() == "gpu" else "numba"
-"""What the style "kernels", which is otherwise "fused", asks for by name."""
 
 
-def _norm(style: str, kind: str, x, activation=None, residual=None, **options):
+def norm(style, kind, x, activation=None, residual=None, mask=None, implementation=None, **options):
     """`activation(norm(x) + residual)`: in one layer if fused, and otherwise written out."""
-    if style in ("fused", "kernels"):
-        options["implementation"] = KERNELS if style == "kernels" else None
-        return getattr(jaxnorm, kind)(activation=activation, **options)(x, residual=residual)
-    if style != "none":
-        x = getattr(nn if style == "Flax" else jaxnorm, kind)(**options)(x)
+    if style == "Flax":
+        x = getattr(nn, kind)(**options)(x, mask=mask)
+    elif style != "none":
+        layer = functools.partial(getattr(jaxnorm, kind), implementation=implementation, **options)
+        if style == "fused":
+            return layer(activation=activation)(x, mask=mask, residual=residual)
+        x = layer()(x, mask=mask)
     x = x if residual is None else x + residual
     return x if activation is None else getattr(jax.nn, activation)(x)
 
@@ -29,13 +29,13 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        norm = functools.partial(_norm, self.style, "BatchNorm", use_running_average=False)
+        batch = functools.partial(norm, self.style, "BatchNorm", use_running_average=False)
         conv = functools.partial(nn.Conv, kernel_size=(3, 3), use_bias=False)
-        x = norm(conv(16)(x), "relu")
+        x = batch(conv(16)(x), "relu")
         for width in (16, 32, 64):
             x = x if width == 16 else conv(width, kernel_size=(1, 1), strides=2)(x)
             for _ in range(2):
-                x = norm(conv(width)(norm(conv(width)(x), "relu")), "relu", x)
+                x = batch(conv(width)(batch(conv(width)(x), "relu")), "relu", x)
         return x.mean((1, 2))
 
 
@@ -47,9 +47,9 @@ class Transformer(nn.Module):
     def __call__(self, x):
         width = self.shape[-1]
         for _ in range(4):
-            x += nn.SelfAttention(4)(_norm(self.style, "LayerNorm", x))
-            x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(_norm(self.style, "LayerNorm", x))))
-        return _norm(self.style, "LayerNorm", x)
+            x += nn.SelfAttention(4)(norm(self.style, "LayerNorm", x))
+            x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(norm(self.style, "LayerNorm", x))))
+        return norm(self.style, "LayerNorm", x)
 
 
 class UNetBlock(nn.Module):
@@ -60,7 +60,7 @@ class UNetBlock(nn.Module):
     def __call__(self, x):
         h = x = nn.Dense(self.shape[-1])(x)
         for _ in range(2):
-            h = nn.Conv(self.shape[-1], (3, 3))(_norm(self.style, "GroupNorm", h, "silu"))
+            h = nn.Conv(self.shape[-1], (3, 3))(norm(self.style, "GroupNorm", h, "silu"))
         return x + h
 
 
@@ -72,5 +72,5 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x):
         for _ in range(self.depth):
-            x = _norm(self.style, "LayerNorm", nn.Dense(self.shape[-1])(x), "relu")
+            x = norm(self.style, "LayerNorm", nn.Dense(self.shape[-1])(x), "relu")
         return x

@@ -7,6 +7,7 @@ import pytest
 
 import jaxnorm
 from jaxnorm._backends import mosaic, xla
+from jaxnorm._dispatch import choice
 from tests import modules
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -55,11 +56,21 @@ def implementation(request):
     return _available(request.param, request)
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """XLA's implementation gets the barriers and the order of sums of a GPU, on any device."""
+    plain = xla.Compilation
+    monkeypatch.setattr(xla, "Compilation", lambda _=None, *rest: plain("accelerator", *rest))
+    # A record is part of the key of JAX's caches, so no other test's program is reused.
+    with choice.recording(choice.Record()):
+        yield
+
+
 @pytest.fixture(params=["xla", "numba", "mosaic", "accelerator"])
-def form(request, monkeypatch):
-    """`implementation`, and also the form of XLA's that accelerators get, on any device."""
+def form(request):
+    """`implementation`, and also the form of XLA's that accelerators get."""
     if request.param == "accelerator":
-        monkeypatch.setattr(xla, "lowered_on_cpu", xla.lowered_elsewhere)
+        request.getfixturevalue("as_on_an_accelerator")
         return "xla"
     return _available(request.param, request)
 

@@ -14,7 +14,10 @@ from jaxnorm._dispatch import choice
 _kernel = plgpu.kernel
 _one_at_a_time = threading.Lock()  # The interpreter has one simulated memory for the process.
 _CHECKS = plgpu.InterpretGPUParams(
-    detect_races=True, out_of_bounds_reads="raise", uninitialized_memory="nan"
+    detect_races=True,
+    out_of_bounds_reads="raise",
+    uninitialized_memory="nan",
+    inline_mgpu="ignore",  # A barrier among a block's threads, which the interpreter runs as one.
 )
 
 

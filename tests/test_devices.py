@@ -10,7 +10,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxnorm
-from jaxnorm._backends import xla
 from tests.support import assert_close, implementations_in, in_float64, normal, textbook
 
 P = jax.P
@@ -208,10 +207,11 @@ _step = jax.grad(_network, (0, 1, 2))
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P("data"), P("data", None, "model")], ids=str)
-@pytest.mark.parametrize("form", ["lowered_on_cpu", "lowered_elsewhere"])
-def test_sharded_jit_gathers_no_activations(kind, spec, form, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "accelerator"])
+def test_sharded_jit_gathers_no_activations(kind, spec, device, request):
     expected = jax.jit(_step)(X, SCALE, BIAS)
-    monkeypatch.setattr(xla, "lowered_on_cpu", getattr(xla, form))
+    if device == "accelerator":
+        request.getfixturevalue("as_on_an_accelerator")
     mesh = _mesh(kind, (2, 2), ("data", "model"))
     with jax.set_mesh(mesh):
         args = jax.device_put(
@@ -255,7 +255,7 @@ def test_vmap_over_a_mesh_axis(kind):
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.skipif("jax_partitioning" not in jax.config.values, reason="new in JAX 0.12")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="needs a hook that is new in 0.12.2")
 def test_the_opt_in_partitioner():
     def loss(x, scale):
         return jnp.sin(jaxnorm.layer_norm(jaxnorm.batch_norm(x, scale)[0], scale)).sum()

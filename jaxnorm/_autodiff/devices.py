@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxnorm._autodiff import sharding
 from jaxnorm._backends.elementwise import xp
-from jaxnorm._backends.measure import locate
+from jaxnorm._backends.xla.measure import locate
 from jaxnorm._maths import moments
 from jaxnorm._maths.problem import Devices, Problem, Summary, Sums
 

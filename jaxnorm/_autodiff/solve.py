@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxnorm._autodiff import devices, rules, sharding
 from jaxnorm._backends import xla
-from jaxnorm._backends.measure import add_skip
+from jaxnorm._backends.rounding import add_skip
 from jaxnorm._dispatch import choice
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Summary
 
@@ -25,7 +25,7 @@ def solve(problem: Problem, operands: Arrays) -> Arrays:
 
     total = y = pooled = None
     if operands.skip is not None:
-        total = add_skip(operands.x, operands.skip, problem.compute_dtype)
+        total = add_skip(operands.x, operands.skip)
         operands = operands._replace(x=total, skip=None)
     measure = dataclasses.replace(
         problem, output_dtype=None, summarize=True, devices=None, activation=None

@@ -98,14 +98,18 @@ def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) ->
         explicit=bool(mesh.explicit_axes) and not mesh.auto_axes,
         exported=module.lowering_parameters.for_export,
     )
-    plain = xla.lowered_on_cpu if platform == "cpu" else xla.lowered_elsewhere
+    compilation = xla.Compilation(
+        "cpu" if platform == "cpu" else "accelerator",
+        target.partitioned or bool(mesh.explicit_axes),
+    )
+    plain = functools.partial(xla.run, compilation=compilation)
     kernels: dict[str, Callable[..., Arrays]] = {"numba": numba.run, "mosaic": mosaic.run}
     backend = kernels.get(choice.choose(request, avals, target), plain)
     return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
 
 
 def register_partitioning(primitive: Primitive, expand: Callable[..., transforms.Flat]) -> None:
-    """Supports the opt-in partitioner of JAX 0.12, which has to see the plain operations."""
+    """Supports the opt-in partitioner of JAX 0.12.2, which has to see the plain operations."""
     if not hasattr(mlir, "decompose_partition_rules"):
         return
 

@@ -12,6 +12,7 @@ from jaxnorm._autodiff.solve import solve
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions import checks, renormalization
 from jaxnorm._maths.activations import Activation
+from jaxnorm._maths.moments import SMALLEST_USUAL_EPSILON
 from jaxnorm._maths.problem import Arrays, Devices, Implementation, Problem, Spread, Summary
 
 
@@ -52,6 +53,7 @@ class _Options(NamedTuple):
     devices: Devices | None
     activation: Activation | None
     unfused: bool
+    full_range: bool
     zero_centered_scale: bool
     dtype: np.dtype | None
     implementation: Implementation | None
@@ -72,10 +74,12 @@ def call(
 ) -> Results:
     """Checks what has to be concrete, and leaves the rest to one cached trace."""
     fused, unfused = activations.parse(activation)
+    epsilon = checks.epsilon(epsilon)
     options = _Options(
         checks.devices(axis_name, axis_index_groups),
         fused,
         unfused is not None,
+        needs_full_range(geometry, epsilon),
         bool(zero_centered_scale),
         checks.output_dtype(dtype),
         checks.implementation(implementation),
@@ -83,11 +87,18 @@ def call(
     arrays = {
         name: checks.array(name, value) for name, value in arrays.items() if value is not None
     }
-    results = _normalization(geometry, options, arrays, checks.epsilon(epsilon), target)
+    results = _normalization(geometry, options, arrays, epsilon, target)
     if unfused is None:
         return results
     # Outside the jit, since the function may be new on every call, or hold variables of its own.
     return results._replace(y=unfused(results.y).astype(_dtypes(options.dtype, arrays)[1]))
+
+
+def needs_full_range(geometry: Geometry, epsilon: float | jax.Array) -> bool:
+    """Whether the tiniest variances matter, as no epsilon is known to outweigh them."""
+    if geometry.spread == "norm" or "y" not in geometry.outputs:
+        return True
+    return isinstance(epsilon, jax.core.Tracer) or float(epsilon) < SMALLEST_USUAL_EPSILON
 
 
 def promote(*values: Any) -> np.dtype:
@@ -144,6 +155,7 @@ def _normalization(
         output_dtype=(compute if options.unfused else output) if "y" in geometry.outputs else None,
         summarize="moments" in geometry.outputs,
         fixed=operands.summary is not None,
+        full_range=options.full_range,
         devices=options.devices if parts is None else None,
         activation=options.activation,
         implementation=options.implementation,

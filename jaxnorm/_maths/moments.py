@@ -9,6 +9,13 @@ from jaxnorm._maths.formulas import keep, times
 from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
 
 _ORDINARY = 2.0**16
+SMALLEST_USUAL_EPSILON = 9e-13
+"""From here up, epsilon hides the variances under 2e-19 that `usual_unit` flushes to 0."""
+
+
+def usual_unit(problem: Problem) -> float:
+    """One unit for all data: 2^32 in float32, so that deviations of 1e24 can be squared."""
+    return 2.0 ** (np.finfo(problem.compute_dtype).maxexp // 4)
 
 
 def choose_unit(xp: Any, problem: Problem, magnitude: Value, epsilon: Value) -> Value:
@@ -34,17 +41,57 @@ def centre(xp: Any, low: Value, mean: Value, high: Value) -> tuple[Value, Value]
     return xp.where(filled, xp.clip(mean, low, high), 0.0), xp.where(filled, high - low, 0.0)
 
 
+def finite_or_zero(xp: Any, value: Value) -> Value:
+    """For a pivot, which must be finite even where a statistic has no member.
+
+    The choice also keeps a compiler from merging a product before it into a later sum. Done in one
+    fusion and not in another, that would give two different pivots.
+    """
+    return xp.where(xp.isfinite(value), value, 0.0)
+
+
+def mean(xp: Any, total: Value, count: Value) -> Value:
+    """total / count, with one Newton step, as division on older TPUs is good to 2e-5 only."""
+    rough = total / count
+    return finite_or_zero(xp, rough + (total - rough * count) / count)
+
+
+def recentre(
+    xp: Any, problem: Problem, pivot: Value, unit: Value, count: Value, sums: tuple[Value, Value]
+) -> tuple[Value, tuple[Value, Value]]:
+    """Moves a pivot to the float nearest the mean, and the sums of `powers` with it.
+
+    A summed mean is off by a few units in the last place, which matters where the data varies no
+    more than that. The deviations are then small multiples of that unit, and this is exact.
+    """
+    first, second = sums
+    nearest = pivot + finite_or_zero(xp, xp.stop_gradient(first) / count)
+    step = nearest - pivot
+    new_first = first - count * step
+    new_second = second - xp.dot(step / unit, (first + new_first) / unit)
+    # Very long sums of them are rounded. If that is all that is left, the data is constant.
+    ulp = float(np.finfo(problem.compute_dtype).eps)
+    constant = (second > xp.square(pivot / unit) * (ulp / 4)) & (new_second < 8 * ulp * second)
+
+    def cleared(total: Value) -> Value:
+        return total - xp.stop_gradient(xp.where(constant, total, 0.0))
+
+    return nearest, (cleared(new_first), cleared(new_second))
+
+
 def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
-    """d and d^2, where d = (x - pivot) / unit. The statistics hold 1 / unit in place of rstd."""
+    """d and (d / unit)^2, where d = x - pivot. The statistics hold 1 / unit in place of rstd."""
     pivot, _, per_unit, _ = arrays.statistics
-    deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot) * per_unit
-    return None if pivot is None else deviation, xp.square(deviation)
+    deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
+    return None if pivot is None else deviation, xp.square(deviation * per_unit)
 
 
 def summarize(xp: Any, pivot: Value, unit: Value, count: Value, sums: Any) -> Summary:
     """The summary, from the sums of `powers`."""
-    shift, var = central_moments(xp, count, *sums)
-    return Summary(pivot, None if shift is None else shift * unit, unit, var, count)
+    first, second = sums
+    _, var = central_moments(xp, count, None if first is None else first / unit, second)
+    shift = None if first is None else first / xp.where(count > 0, count, 1.0)
+    return Summary(pivot, shift, unit, var, count)
 
 
 def central_moments(xp: Any, count: Value, first: Value, second: Value) -> tuple[Value, Value]:

@@ -43,6 +43,8 @@ class Problem:
     """Whether the caller wants the `Summary`."""
     fixed: bool = False
     """Whether the statistics are given and independent of x, as in inference."""
+    full_range: bool = True
+    """Whether variances of any size matter. If not, epsilon hides those that are tiny."""
     devices: Devices | None = None
     activation: Activation | None = None
     implementation: Implementation | None = None

@@ -14,7 +14,6 @@ from jaxnorm._backends.mosaic import columns, rows
 from jaxnorm._backends.mosaic import plan as plans
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
-from jaxnorm._backends.shaping import Frugal, Shaping
 from jaxnorm._maths.problem import Arrays, Pass
 
 _ELEMENTWISE = ("y", "dx", "dresidual")
@@ -35,23 +34,25 @@ def _along_rows(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
     results = rows.run(request, plan, _buffers(plan, arrays.x, arrays), buffers)
 
     def finish(partial: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
-        return xla.sum_to(_unflatten(plan, arrays.x, partial), kind.shape, Shaping()).astype(
-            kind.dtype
-        )
+        return xla.sum_to(
+            _unflatten(plan, arrays.x, partial), kind.shape, xla.Compilation()
+        ).astype(kind.dtype)
 
     dscale, dbias = jax.tree.map(finish, (results.dscale, results.dbias), gradients)
     results = _reshape(results._replace(dscale=None, dbias=None), kinds)
     return results._replace(dscale=dscale, dbias=dbias)
 
 
-@dataclasses.dataclass(frozen=True)
-class _KernelSums(Frugal):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _KernelSums(xla.Compilation):
     """XLA's implementation, with the sums over x taken by a kernel."""
 
     request: Pass
     plan: Plan
 
-    def sums(self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int]) -> Any:
+    def sums(
+        self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int], apart: bool = False
+    ) -> Any:
         inputs = _buffers(self.plan, arrays.x, arrays)
         buffers = jax.tree.map(
             lambda _: _partial_sums(self.plan), jax.eval_shape(functools.partial(terms, xp), arrays)
@@ -65,7 +66,9 @@ class _KernelSums(Frugal):
 def _down_columns(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
     written = tuple(name for name in request.wanted if name in _ELEMENTWISE)
     kinds = xla.result_types(dataclasses.replace(request, wanted=written), arrays)
-    ready, results = xla.settle(request, arrays, _KernelSums(request, plan))
+    ready, results = xla.reduce_phase(
+        request, arrays, _KernelSums("accelerator", False, request=request, plan=plan)
+    )
     if written:
         buffers = _result_buffers(plan, kinds)
         found = _reshape(

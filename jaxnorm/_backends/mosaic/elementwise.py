@@ -1,5 +1,6 @@
 """The namespace that the shared formulas use in a kernel, from what Mosaic GPU can lower."""
 
+import functools
 import math
 import types
 
@@ -15,20 +16,15 @@ def _expm1(value: jax.Array) -> jax.Array:
     return 2 * half / (1 - half)
 
 
-def _sigmoid_and_slope(value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One exponential and one division: with two of each, arithmetic would outlast the loads."""
-    decay = jnp.exp(-abs(value))
-    larger = 1 / (1 + decay)
-    smaller = decay * larger
-    return jnp.where(value < 0, smaller, larger), smaller * larger
-
-
 xp = types.SimpleNamespace(
     **vars(elementwise.xp)
     | {
+        "exp": jnp.exp,
         "expm1": _expm1,
         "isfinite": lambda value: abs(value) < math.inf,
-        "sigmoid_and_slope": _sigmoid_and_slope,
+        "sigmoid_and_slope": functools.partial(elementwise.sigmoid_and_slope, jnp.exp),
         "step": lambda condition, like: jnp.where(condition, jnp.ones_like(like), 0.0),
+        "stop_gradient": lambda value: value,
+        "tanh": jnp.tanh,
     }
 )

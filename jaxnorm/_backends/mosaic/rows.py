@@ -16,8 +16,6 @@ from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Statistics, Summary, Sums, Value
 
-_REDUCTIONS: dict[str, Any] = {"sum": operator.add, "min": jnp.minimum, "max": jnp.maximum}
-
 
 def run(request: Pass, plan: Plan, inputs: Arrays, results: Arrays) -> Arrays:
     body = _forward if request.direction == "forward" else _backward
@@ -33,9 +31,9 @@ def _pieces(tile: Tile) -> list[Tile]:
     return [tile.at(ACROSS, index) for index in range(tile.plan.columns.tiles)]
 
 
-def _reduce(name: str, terms: Iterable[jax.Array]) -> jax.Array:
-    """Threads combine their own pieces first, so that they have to confer only once."""
-    return getattr(functools.reduce(_REDUCTIONS[name], terms), name)(ACROSS)
+def _row_sums(terms: Iterable[jax.Array]) -> jax.Array:
+    """Each thread adds up its own pieces first, so that threads exchange values only once."""
+    return functools.reduce(operator.add, terms).sum(ACROSS)
 
 
 def _forward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays) -> None:
@@ -68,7 +66,10 @@ def _forward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays) -> 
 
 
 def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -> Summary:
-    """Two rounds over the registers: for the pivot and the unit, then for the moments."""
+    """Two rounds over the registers: for the mean, then for the moments about it.
+
+    Only sums are used, as Mosaic's minimum and maximum need an instruction that a T4 lacks.
+    """
     tile, masked = row[0][0], row[0][1].mask is not None
 
     pieces = []
@@ -78,38 +79,38 @@ def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -
             (arrays.x, functools.reduce(operator.and_, conditions) if conditions else None)
         )
 
-    def over(name: str, term: Callable[[jax.Array], Value], neutral: float = 0.0) -> jax.Array:
-        return _reduce(
-            name,
-            (
-                term(x) if where is None else jnp.where(where, term(x), neutral)
-                for x, where in pieces
-            ),
-        )
+    def total(term: Callable[[jax.Array], Value]) -> jax.Array:
+        return _row_sums(formulas.keep(xp, counted, term(x)) for x, counted in pieces)
 
-    pivot = None
-    count = over("sum", lambda _: tile.full(1)) if masked else jnp.float32(tile.plan.columns.size)
-    if problem.centered:
-        share = tile.spread(1 / count, ACROSS) if masked else 1 / count
-        pivot, magnitude = moments.centre(
-            xp,
-            low=over("min", lambda x: x, jnp.inf),
-            mean=over("sum", lambda x: x * share),
-            high=over("max", lambda x: x, -jnp.inf),
-        )
-    else:
-        magnitude = over("max", abs)
-    unit = moments.choose_unit(xp, problem, magnitude, epsilon)
-    origin = tile.spread(Statistics(pivot, rstd=1 / unit), ACROSS)
-    terms = (
-        moments.powers(xp, Arrays(x, mask=counted, statistics=origin)) for x, counted in pieces
+    def per_row(value: float) -> jax.Array:
+        full = jnp.full(tile.shape[DOWN], value, jnp.float32)
+        return plgpu.layout_cast(full, tile.layout.reduce(ACROSS))
+
+    count = total(lambda _: tile.full(1)) if masked else per_row(tile.plan.columns.size)
+    share = tile.spread(1 / count, ACROSS)
+
+    def mean(term: Callable[[jax.Array], Value], pivot: Value) -> jax.Array:
+        """Of a function of x - pivot. Dividing each term first keeps the sum in range."""
+        origin = tile.spread(pivot, ACROSS)
+        found = total(lambda x: term(x if pivot is None else x - origin) * share)
+        return moments.finite_or_zero(xp, found)
+
+    pivot = mean(lambda x: x, None) if problem.centered else None
+    unit = per_row(moments.usual_unit(problem))
+    if problem.full_range:
+        pivot = None if pivot is None else pivot + mean(lambda x: x, pivot)
+        unit = moments.choose_unit(xp, problem, mean(abs, pivot), epsilon)
+    about = tile.spread(Statistics(pivot, rstd=1 / unit), ACROSS)
+    sums = _add_up(
+        moments.powers(xp, Arrays(x, mask=counted, statistics=about)) for x, counted in pieces
     )
-    count = plgpu.layout_cast(count + jnp.zeros_like(unit), tile.layout.reduce(ACROSS))
-    return moments.summarize(xp, pivot, unit, count, _add_up(terms))
+    if problem.centered:
+        pivot, sums = moments.recentre(xp, problem, pivot, unit, count, sums)
+    return moments.summarize(xp, pivot, unit, count, sums)
 
 
 def _add_up(terms: Iterable[Any]) -> Any:
-    return jax.tree.map(lambda *parts: _reduce("sum", parts), *terms)
+    return jax.tree.map(lambda *parts: _row_sums(parts), *terms)
 
 
 def _backward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays, *shared: Any) -> None:

@@ -159,12 +159,17 @@ class Tile:
 
         def deal(shared: Any) -> jax.Array:
             write(shared, value)
-            plgpu.commit_smem()  # A barrier.
+            _barrier()
             dealt = read(shared, _layout(self.plan.threads, 4))
-            plgpu.commit_smem()
+            _barrier()
             return dealt
 
         return pl.run_scoped(deal, plgpu.SMEM(self.shape, jnp.float32)).sum(DOWN)
+
+
+def _barrier() -> None:
+    """Waits for the block's other threads. `commit_smem` would too, but only from Hopper on."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def _widen(value: jax.Array) -> jax.Array:
@@ -178,7 +183,7 @@ def read(buffer: Any, layout: Any) -> jax.Array:
 
 def write(buffer: Any, value: jax.Array) -> None:
     if value.size == 1:  # One element can be stored only as a scalar.
-        buffer[(0,) * value.ndim] = functools.reduce(jnp.max, [0] * value.ndim, value)
+        buffer[(0,) * value.ndim] = functools.reduce(jnp.sum, [0] * value.ndim, value)
     elif hasattr(plgpu, "store"):  # From JAX 0.12, an assignment has to be a coalesced one.
         plgpu.store(buffer, value, optimized=False)
     else:

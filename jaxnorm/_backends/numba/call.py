@@ -12,7 +12,6 @@ from jaxnorm._backends import xla
 from jaxnorm._backends.numba import plan as plans
 from jaxnorm._backends.numba.plan import Plan
 from jaxnorm._backends.numba.sizes import Columns, Variant
-from jaxnorm._backends.shaping import Precise
 from jaxnorm._maths.problem import Arrays, Pass, Problem
 
 _PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
@@ -84,7 +83,7 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
             return array
         array = _collapse(plan, name, array).reshape(held)
         if name in _PER_PARAMETER:
-            return xla.sum_to(array, kind.shape, Precise()).astype(kind.dtype)
+            return xla.sum_to(array, kind.shape, xla.Compilation("cpu")).astype(kind.dtype)
         return jax.lax.slice(array, (0,) * array.ndim, kind.shape)
 
     buffers, tree = jax.tree.flatten(_by_field(buffer, variant.results))

@@ -1,0 +1,83 @@
+"""A pivot that costs no sweep: the median of three members of each statistic.
+
+One outlier cannot move it. If two of the three are outliers it lies at most sqrt(n / 2) standard
+deviations from the mean, which the digits that float32 has beyond half precision make up for.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxnorm._backends.rounding import add_skip, widen
+from jaxnorm._backends.xla.compilation import Compilation
+from jaxnorm._maths.problem import Arrays, Value
+
+_PLACES = (23, 47, 79)
+"""Where the members lie along each axis, in percent: apart, and away from the borders."""
+
+
+def can_find(arrays: Arrays, axes: tuple[int, ...], compilation: Compilation) -> bool:
+    """Whether all statistics have members in the same places, which no collective has to find."""
+    x, mask = arrays.x, arrays.mask
+    if not axes or not isinstance(x.size, int) or x.size == 0:
+        return False
+    if not _varies(mask, axes):
+        return True
+    kept = tuple(axis for axis in range(-x.ndim, 0) if axis not in axes)
+    return not _varies(mask, kept) and not compilation.partitioned
+
+
+def median(arrays: Arrays, axes: tuple[int, ...]) -> jax.Array:
+    """The median of three members of x + skip, in float32."""
+    places = _places(arrays.x.shape, axes, arrays.mask)
+    # Gathering before adding leaves XLA free to fuse the addition with the sweep.
+    parts = jax.tree.map(lambda part: _gather(part, axes, places), (arrays.x, arrays.skip))
+    a, b, c = widen(add_skip(*parts))
+    return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+
+
+def _varies(mask: Value, axes: tuple[int, ...]) -> bool:
+    return mask is not None and any(mask.shape[axis] != 1 for axis in axes)
+
+
+def _places(shape: tuple[int, ...], axes: tuple[int, ...], mask: Value) -> jax.Array:
+    """The indices of three members of every statistic: one row each, and one column an axis."""
+    fixed = [
+        [shape[axis] * _PLACES[(member + turn) % 3] // 100 for turn, axis in enumerate(axes)]
+        for member in range(3)
+    ]
+    places = jnp.array(fixed, "int32")
+    if not _varies(mask, axes):
+        return places
+    # The first element that the mask keeps from each place on, or else from the start.
+    starts = jnp.array([[mask.size * place // 100] for place in _PLACES], "int32")
+    later = jnp.arange(mask.size, dtype="int32")[None] >= starts
+    found = lax.argmax(jnp.where(mask.reshape(1, -1), later.astype("int8") + 1, 0), 1, "int32")
+    indices = jnp.unravel_index(found, mask.shape)
+    columns = (
+        places[:, turn] if mask.shape[axis] == 1 else indices[axis].astype("int32")
+        for turn, axis in enumerate(axes)
+    )
+    return jnp.stack(list(columns), 1)
+
+
+def _gather(x: jax.Array, axes: tuple[int, ...], places: jax.Array) -> jax.Array:
+    """The elements at those places, along a new first axis.
+
+    One gather costs one small collective where an axis is sharded. Slices would cost one each.
+    """
+    axes = tuple(axis % x.ndim for axis in axes)
+    sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), axes)
+
+    def gather(x: jax.Array, places: jax.Array) -> jax.Array:
+        return lax.gather(x, places, numbers, sizes, mode="promise_in_bounds")
+
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return gather(x, places)
+    kept = (None if axis in axes else name for axis, name in enumerate(sharding.spec))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(
+            gather, axes=sharding.mesh.explicit_axes, out_sharding=jax.P(None, *kept)
+        )(x, places)

@@ -1,0 +1,170 @@
+"""The forward and the backward pass. Each takes sums over x, and then works element by element.
+
+This is the reference for the kernels, and what higher orders differentiate. Nothing here reshapes
+x, so every sharding of it survives.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxnorm._backends.elementwise import xp
+from jaxnorm._backends.rounding import add_skip, widen
+from jaxnorm._backends.xla.compilation import Compilation
+from jaxnorm._backends.xla.measure import summarize
+from jaxnorm._maths import formulas, moments
+from jaxnorm._maths.problem import Arrays, Pass, Problem, Sums, Value
+
+
+def run(request: Pass, arrays: Arrays, compilation: Compilation = Compilation()) -> Arrays:  # noqa: B008
+    """Computes what is wanted."""
+    direction = _forward if request.direction == "forward" else _backward
+    return request.select(direction(request, arrays, compilation))
+
+
+reference = jax.jit(run, static_argnums=0, inline=True)
+"""`run`, with a cache of its traces."""
+
+
+def result_types(request: Pass, arrays: Arrays) -> Arrays:
+    return reference.trace(request, arrays).out_info
+
+
+def sum_to(value: jax.Array, shape: Sequence[int], compilation: Compilation) -> jax.Array:
+    """The transpose of broadcasting from `shape`, of the same rank."""
+    axes = [axis for axis in range(-value.ndim, 0) if shape[axis] == 1 and value.shape[axis] != 1]
+    return compilation.sum(value, axes)
+
+
+def reduce_phase(request: Pass, arrays: Arrays, compilation: Compilation) -> tuple[Arrays, Arrays]:
+    """Takes all the sums. Returns what y or dx is made from element by element, and the rest."""
+    if request.direction == "forward":
+        return _measure(request.problem, arrays, compilation)
+    results = Arrays()
+    if not {"sums", "dscale", "dbias"}.isdisjoint(request.wanted):
+        results = _reductions(request.problem, arrays, compilation)
+    return _with_line(request.problem, arrays, results.sums), results
+
+
+def _widen(problem: Problem, arrays: Arrays) -> Arrays:
+    floats = arrays._replace(x=widen(arrays.x), mask=None)
+    wide = jax.tree.map(lambda array: array.astype(problem.compute_dtype), floats)
+    return wide._replace(mask=arrays.mask)
+
+
+def _measure(problem: Problem, arrays: Arrays, compilation: Compilation) -> tuple[Arrays, Arrays]:
+    results, x = Arrays(), add_skip(arrays.x, arrays.skip)
+    if arrays.statistics is None:
+        # Mixed real and complex arithmetic is meant here; all else has been cast.
+        with jax.numpy_dtype_promotion("standard"):
+            summary = summarize(problem, arrays, compilation)
+            statistics = moments.standardizer(xp, problem, summary, arrays.epsilon)
+        results = Arrays(summary=summary, statistics=statistics)
+        arrays = arrays._replace(statistics=statistics)
+    if arrays.skip is not None:
+        # The sum is written while it is measured, and y then reads one array in place of two.
+        x = compilation.barrier(x)
+        results = results._replace(total=x)
+    return arrays._replace(x=x, skip=None), results
+
+
+def _forward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
+    problem = request.problem
+    arrays, results = _measure(problem, arrays, compilation)
+    if problem.output_dtype is None:
+        return results
+    with jax.numpy_dtype_promotion("standard"):
+        y = formulas.output(xp, problem, _widen(problem, arrays)).astype(problem.output_dtype)
+    # XLA would otherwise recompute a whole chain of residuals in each block, in float32.
+    return results._replace(y=y if arrays.residual is None else compilation.barrier(y))
+
+
+def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
+    """Two sweeps: for the sums that dx needs, and for dx."""
+    problem, given = request.problem, arrays
+
+    def behind_barrier(arrays: Arrays, *names: str) -> Arrays:
+        return arrays._replace(**compilation.barrier({n: getattr(arrays, n) for n in names}))
+
+    # XLA would otherwise keep xhat, z or the gate from the forward pass, and pass dtotal on in
+    # float32. A plain x stays outside, to be read once for an activation that follows the layer.
+    fused = () if problem.activation is None else ("x", "residual")
+    arrays = behind_barrier(arrays, "statistics", "dtotal", *fused)
+    late = _summed_with_dx(request, arrays)
+    early = tuple(name for name in request.wanted if name not in late)
+    arrays, results = reduce_phase(dataclasses.replace(request, wanted=early), arrays, compilation)
+
+    if "dresidual" in request.wanted:
+        dz = formulas.pull_back(xp, problem, _widen(problem, arrays)).dz
+        results = results._replace(dresidual=dz.astype(given.residual.dtype))
+        if _dresidual_is_exact(problem, given):
+            # The second sweep then reads one array in place of dy and the residual.
+            results = results._replace(dresidual=compilation.barrier(results.dresidual))
+            arrays = arrays._replace(dy=results.dresidual, residual=None)
+            problem = dataclasses.replace(problem, activation=None)
+    if late:
+        # The terms of dbias are dy itself, which XLA would sum in a third sweep.
+        arrays = behind_barrier(arrays, "statistics", *(("x", "dy") if "dbias" in late else ()))
+        found = _reductions(problem, arrays, compilation)
+        results = results._replace(**{name: getattr(found, name) for name in late})
+    wide = _widen(problem, arrays)
+    dx = formulas.input_gradient(xp, wide, formulas.pull_back(xp, problem, wide), wide.line)
+    return results._replace(dx=formulas.plus(dx, jnp.zeros_like(wide.x)).astype(given.x.dtype))
+
+
+def _summed_with_dx(request: Pass, arrays: Arrays) -> set[str]:
+    """The parameters' gradients for which the first sweep has no room.
+
+    A GPU kernel takes two sums down columns at most, and none beside sums along rows.
+    """
+    wanted = set(request.wanted)
+    if not {"sums", "dx"} <= wanted:
+        return set()
+    if not _constant_axes(request.problem, arrays):
+        return wanted & {"dscale", "dbias"}
+    return set() if arrays.mask is None else wanted & {"dbias"}
+
+
+def _with_line(problem: Problem, arrays: Arrays, sums: Sums | None) -> Arrays:
+    sums = Sums() if problem.fixed else arrays.sums or sums
+    return arrays._replace(line=formulas.full_line(arrays.statistics, sums, arrays.line), sums=None)
+
+
+def _constant_axes(problem: Problem, arrays: Arrays) -> list[int]:
+    parameters = jax.tree.leaves((arrays.scale, arrays.bias))
+    return [axis for axis in problem.axes if all(p.shape[axis] == 1 for p in parameters)]
+
+
+def _reductions(problem: Problem, arrays: Arrays, compilation: Compilation) -> Arrays:
+    """`sums`, `dscale` and `dbias`."""
+
+    def terms(xp: Any, arrays: Arrays) -> tuple[Value, Value, Value]:
+        found = formulas.summands(problem, formulas.pull_back(xp, problem, _widen(problem, arrays)))
+        # Without a mask, the terms of dbias are also those of the plain sum.
+        return found.dbias, found.dscale, None if arrays.mask is None else found.sums.plain
+
+    def gradient_of(operand: Value, partial: jax.Array) -> Value:
+        if operand is None:
+            return None
+        return sum_to(partial, operand.shape, compilation).astype(operand.dtype)
+
+    # Summing first where the parameters are constant lets two sums over x serve for all four.
+    given = arrays._replace(dtotal=None, line=None)
+    apart = problem.activation is not None or arrays.mask is not None
+    dz, weighted, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), apart)
+    plain = (dz if live_dz is None else live_dz) if problem.centered else None
+    sums = formulas.scaled(Sums(plain, weighted), _widen(problem, arrays).scale)
+    return Arrays(
+        sums=jax.tree.map(lambda part: compilation.sum(part, problem.axes), sums),
+        dscale=gradient_of(arrays.scale, weighted),
+        dbias=gradient_of(arrays.bias, dz),
+    )
+
+
+def _dresidual_is_exact(problem: Problem, arrays: Arrays) -> bool:
+    """Whether the residual's gradient is dz with no rounding."""
+    gate = problem.activation is not None and problem.activation.name in ("relu", "relu6")
+    return arrays.residual.dtype == (arrays.dy.dtype if gate else problem.compute_dtype)
