@@ -22,6 +22,8 @@ from jaxnorm._linen.pytorch import from_torch, load_torch
 from jaxnorm._linen.statistics import diagnose, recalibrate
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from jaxnorm import nnx as nnx
     from jaxnorm import testing as testing
