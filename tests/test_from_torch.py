@@ -1,5 +1,7 @@
 """Layers and weights from PyTorch, against PyTorch itself."""
 
+import importlib
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,9 @@ from tests.support import assert_close, normal
 
 torch = pytest.importorskip("torch")
 layers = torch.nn
+parametrize, prune = (
+    importlib.import_module(f"torch.nn.utils.{name}") for name in ("parametrize", "prune")
+)
 
 
 def randomized(layer):
@@ -20,9 +25,9 @@ def randomized(layer):
     return layer
 
 
-def untracked_later():
-    layer = layers.BatchNorm1d(4)
-    layer.track_running_stats = False
+def changed(layer, **attributes):
+    for name, value in attributes.items():
+        setattr(layer, name, value)
     return layer
 
 
@@ -43,7 +48,14 @@ CASES = {
     "batch": lambda: layers.BatchNorm1d(4, eps=0.1, momentum=0.3),
     "cumulative": lambda: layers.BatchNorm1d(4, momentum=None, affine=False),
     "untracked": lambda: layers.BatchNorm1d(4, track_running_stats=False),
-    "untracked later": untracked_later,
+    "untracked later": lambda: changed(layers.BatchNorm1d(4), track_running_stats=False),
+    "uncounted": lambda: changed(layers.BatchNorm1d(4, momentum=None), num_batches_tracked=None),
+    "instance untracked later": lambda: changed(
+        layers.InstanceNorm1d(4, affine=True, track_running_stats=True), track_running_stats=False
+    ),
+    "bare instance untracked later": lambda: changed(
+        layers.InstanceNorm1d(4, track_running_stats=True), track_running_stats=False
+    ),
     "sync": lambda: layers.SyncBatchNorm(4),
     "instance": lambda: layers.InstanceNorm1d(4),
     "affine instance": lambda: layers.InstanceNorm1d(4, eps=0.1, affine=True),
@@ -66,7 +78,7 @@ def test_outputs_and_running_statistics(port, case, training):
         # Small enough for RMSNorm's default epsilon to matter.
         x = normal(seed, (3, 4, 5)) * np.float32(1e-3 if case == "bare rms" else 2)
         assert_close(move(ours(move(x))), layer(torch.tensor(x)).detach().numpy())
-    if case in ("batch", "cumulative", "sync"):
+    if case in ("batch", "cumulative", "sync", "uncounted"):
         expected = layer.running_mean.numpy(), layer.running_var.numpy()
         assert_close((ours["mean"], ours["var"]), expected)
 
@@ -113,6 +125,9 @@ class Custom(layers.LayerNorm):
         (layers.Linear(2, 2), "but is a Linear"),
         ({}, "use load_torch"),
         (Custom(4), "forward of its own"),
+        (parametrize.register_parametrization(Custom(4), "weight", layers.Tanh()), "forward of"),
+        (changed(layers.LayerNorm(4), forward=torch.tanh), "forward of its own"),
+        (changed(layers.LayerNorm(4), forward=layers.LayerNorm(4).forward), "forward of its own"),
         (layers.LazyBatchNorm1d(), "no shape yet"),
         (layers.LayerNorm(4, device="meta"), "meta device"),
     ],
@@ -120,6 +135,47 @@ class Custom(layers.LayerNorm):
 def test_what_has_no_equivalent_is_refused(port, layer, complaint):
     with pytest.raises(ValueError, match=f"from_torch: .*{complaint}"):
         port(layer)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_hook_is_refused_until_it_is_removed(port, kind):
+    layer, x = layers.LayerNorm(4), normal(0, (3, 4))
+    with (
+        getattr(layer, f"register_{kind}_hook")(lambda *_: None),
+        pytest.raises(ValueError, match=r"from_torch: LayerNorm has a .*hook"),
+    ):
+        port(layer)
+    assert_close(port(layer)(x), layer(torch.tensor(x)).detach().numpy())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 2),
+        layers.utils.weight_norm,
+        layers.utils.spectral_norm,
+        layers.utils.parametrizations.weight_norm,
+    ],
+    ids=["pruning", "weight norm", "spectral norm", "parametrization"],
+)
+def test_a_weight_that_pytorch_recomputes_is_read_afresh(port, wrap):
+    layer, x = randomized(wrap(layers.LayerNorm(4))).eval(), normal(0, (3, 4))
+    assert_close(port(layer)(x), layer(torch.tensor(x)).detach().numpy())
+
+
+def test_a_cumulative_average_from_a_state_without_its_count(build, api):
+    theirs, x = layers.BatchNorm1d(4, momentum=None), normal(0, (3, 4))
+    state = dict(randomized(layers.BatchNorm1d(4)).state_dict())
+    del state["num_batches_tracked"]
+    theirs.load_state_dict(state)
+    ours = build("BatchNorm", x, use_running_average=False, momentum=None, unbiased_variance=True)
+    if api == "linen":
+        ours.variables = jaxnorm.load_torch(ours.variables, state)
+    else:
+        jaxnorm.nnx.load_torch(ours.module, state)
+    ours(x), theirs(torch.tensor(x))
+    assert_close((ours["mean"], ours["var"]), (theirs.running_mean, theirs.running_var))
 
 
 @pytest.mark.parametrize("groups", [1, 2])

@@ -1,8 +1,8 @@
-"""Reading PyTorch's layers and weights, without importing it."""
+"""Reading PyTorch's layers and tensors, without importing it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,6 @@ import numpy as np
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import promote
 from jaxnorm._functions.checks import InputError, InputTypeError, Shape
-from jaxnorm._layers.trees import Path
-
-Rename: TypeAlias = Callable[[str], str | None] | None
 
 KEYS = {
     "scale": "weight",
@@ -87,80 +84,6 @@ def dense_kernel_from_torch(weight: Any, *, flattened: Sequence[int] | None = No
     return jnp.asarray(last.reshape(outputs, inputs).T)
 
 
-class Slot(NamedTuple):
-    """A norm that is to be loaded."""
-
-    path: Path
-    variables: dict[str, Any]
-    """Its present arrays, or their shapes and dtypes, by our names."""
-    zero_centered_scale: bool = False
-    flat_rank: int = 1
-    """How many feature axes a variable of rank 1 stands for."""
-
-
-def read(slots: Sequence[Slot], state: Any, prefix: str, rename: Rename) -> list[dict[str, Any]]:
-    """New values for every slot, or an error that names all that is wrong."""
-    if not isinstance(state, Mapping):
-        raise InputTypeError(
-            f"state must map names to tensors or arrays, but is a {type(state).__name__}. Pass "
-            "model.state_dict(), or what safetensors' load_file returns."
-        )
-    if not slots:
-        raise InputError("found no normalization layer with variables to load.")
-    faults: list[str] = []
-    loaded = []
-    for slot in slots:
-        ours = ".".join(map(str, slot.path))
-        path = rename(ours) if rename else ours
-        parts = (prefix.removesuffix("."), path)
-        keys = {name: ".".join(filter(None, (*parts, key))) for name, key in KEYS.items()}
-        loaded.append({} if path is None else _read_layer(slot, state, keys, faults))
-    if not faults and any(slot.variables for slot in slots) and not any(loaded):
-        faults.append("`rename` returned None for every norm")
-    if faults:
-        more = f"\n  and {len(faults) - 12} more" if len(faults) > 12 else ""
-        raise InputError(
-            "nothing was loaded. Check `prefix`, `rename` and the layers' arguments:\n  "
-            + "\n  ".join(faults[:12])
-            + f"{more}\nThe state's first keys are {list(state)[:3]}."
-        )
-    return loaded
-
-
-def _read_layer(slot: Slot, state: Any, keys: dict[str, str], faults: list[str]) -> dict[str, Any]:
-    values = {}
-    for name, key in keys.items():
-        old = slot.variables.get(name)
-        if old is None:
-            if key in state and name != "count":
-                faults.append(f"{key!r} would be lost, as the layer has no {name}")
-            continue
-        if key not in state:
-            near = [other for other in state if str(other).endswith(f".{key}")]
-            faults.append(f"{key!r} is missing" + (f" (there is {near[0]!r})" if near else ""))
-            continue
-        value = array(repr(key), state[key])
-        if name == "count" and value.size == 1:
-            value = np.full(old.shape, value.item())
-        if slot.flat_rank > 1 and value.ndim == slot.flat_rank and value.size == old.size:
-            value = value.reshape(old.shape)
-        if value.shape != old.shape:
-            faults.append(f"{key!r} has shape {value.shape}, but the layer needs {old.shape}")
-            continue
-        if name == "scale" and slot.zero_centered_scale:
-            value = value.astype(np.float64) - 1
-        values[name] = jax.device_put(value.astype(old.dtype), _placement(old))
-    return values
-
-
-def _placement(old: Any) -> Any:
-    """A committed array keeps its devices, and an abstract one the sharding that it plans."""
-    sharding = old.sharding if getattr(old, "committed", hasattr(old, "sharding")) else None
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return None if jax.sharding.get_abstract_mesh().empty else old.sharding.spec
-    return sharding
-
-
 class Equivalent(NamedTuple):
     """Our layer that does what one of PyTorch's does."""
 
@@ -171,9 +94,8 @@ class Equivalent(NamedTuple):
 
 
 def equivalent(layer: Any, overrides: dict[str, Any]) -> Equivalent:
-    classes: list[Any] = [
-        kind for kind in type(layer).__mro__ if kind.__module__.startswith("torch.nn.")
-    ]
+    kinds: tuple[Any, ...] = type(layer).__mro__
+    classes = [kind for kind in kinds if kind.__module__.startswith("torch.nn.modules.")]
     names = {kind.__name__ for kind in classes}
     describe = next((rule for name, rule in _RULES.items() if name in names), None)
     if describe is None:
@@ -181,15 +103,13 @@ def equivalent(layer: Any, overrides: dict[str, Any]) -> Equivalent:
             "the layer must be one of PyTorch's batch, instance, group, layer or RMS norms, but is "
             f"a {type(layer).__name__}. For a state dict or a whole model, use load_torch."
         )
-    if type(layer).forward is not classes[0].forward:
-        raise InputError(
-            f"{type(layer).__name__} has a forward of its own, which may do anything. Build the "
-            "layer that matches it, and fill that with load_torch."
-        )
     if "LazyModuleMixin" in names:
         raise InputError(f"{type(layer).__name__} has no shape yet. Call it once first.")
-    # Attributes, not the state dict, so that parametrizations and pruning take effect.
+    _check_plain_call(layer, classes[0])
+    # Attributes, not the state dict, so that parametrizations take effect.
     state = {key: getattr(layer, key, None) for key in KEYS.values()}
+    for hook in layer._forward_pre_hooks.values():
+        state |= _recomputed(layer, hook)
     state = {key: array(key, value) for key, value in state.items() if value is not None}
     name, features, options = describe(layer)
     options = {"epsilon": layer.eps, "use_scale": "weight" in state} | options
@@ -200,9 +120,42 @@ def equivalent(layer: Any, overrides: dict[str, Any]) -> Equivalent:
         # PyTorch's half-precision layers return half precision, whatever their statistics are.
         options["dtype"] = dtype if dtype.itemsize < 4 else None
     options |= overrides
-    if not options.get("track_running_stats", True):
+    if name != "BatchNorm" or not options.get("track_running_stats", True):
         state = {key: value for key, value in state.items() if key in ("weight", "bias")}
     return Equivalent(name, features, options, state)
+
+
+def _check_plain_call(layer: Any, kind: Any) -> None:
+    """Raises unless calling the layer runs the `forward` of PyTorch's class, and nothing else."""
+    own = {
+        "a forward of its own": layer.forward != kind.forward.__get__(layer),
+        "a __call__ of its own": type(layer).__call__ is not kind.__call__,
+        "a forward hook": layer._forward_hooks,
+        "a forward pre-hook": not all(
+            _recomputed(layer, hook) for hook in layer._forward_pre_hooks.values()
+        ),
+        "a backward hook": layer._backward_hooks or layer._backward_pre_hooks,
+    }
+    if found := [what for what, present in own.items() if present]:
+        raise InputError(
+            f"{type(layer).__name__} has {' and '.join(found)}, which may do anything. Remove "
+            "that, or build the layer that matches it and fill it with load_torch."
+        )
+
+
+def _recomputed(layer: Any, hook: Any) -> dict[str, Any]:
+    """The tensor that one of PyTorch's own pre-hooks sets before each call. Empty for any other.
+
+    The attribute of that name is stale after an optimizer's step.
+    """
+    modules = {kind.__module__ for kind in type(hook).__mro__}
+    if "torch.nn.utils.prune" in modules:
+        return {hook._tensor_name: hook.apply_mask(layer)}
+    if "torch.nn.utils.weight_norm" in modules:
+        return {hook.name: hook.compute_weight(layer)}
+    if "torch.nn.utils.spectral_norm" in modules:
+        return {hook.name: hook.compute_weight(layer, do_power_iteration=False)}
+    return {}
 
 
 def statistics_dtype(layer: Any) -> np.dtype:
@@ -215,9 +168,11 @@ def _batch(layer: Any) -> tuple[str, Shape, dict[str, Any]]:
     running = layer.running_mean is not None and (layer.track_running_stats or not layer.training)
     options: dict[str, Any] = {"track_running_stats": running}
     if running:
+        # With no count to average by, PyTorch gives each batch a weight of 0.
+        cumulative = None if layer.num_batches_tracked is not None else 1.0
         options |= {
             "use_running_average": not layer.training,
-            "momentum": None if layer.momentum is None else 1 - layer.momentum,
+            "momentum": cumulative if layer.momentum is None else 1 - layer.momentum,
             "unbiased_variance": True,
             "frozen": not layer.track_running_stats,
         }
@@ -225,7 +180,8 @@ def _batch(layer: Any) -> tuple[str, Shape, dict[str, Any]]:
 
 
 def _instance(layer: Any) -> tuple[str, Shape, dict[str, Any]]:
-    if not layer.track_running_stats:
+    # Unlike its batch norm, PyTorch's instance norm ignores its buffers once tracking is off.
+    if not layer.track_running_stats or layer.running_mean is None:
         return "InstanceNorm", (layer.num_features,), {}
     if layer.training:
         raise InputError(

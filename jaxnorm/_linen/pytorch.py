@@ -10,7 +10,7 @@ import jax
 from flax import core, traverse_util
 
 from jaxnorm._functions import checks
-from jaxnorm._layers import pytorch, trees
+from jaxnorm._layers import pytorch, state_dict, trees
 from jaxnorm._linen import batch, norms
 
 
@@ -19,22 +19,30 @@ def load_torch(
     state: Mapping[str, Any],
     prefix: str = "",
     *,
-    rename: pytorch.Rename = None,
-    zero_centered_scale: bool = False,
+    rename: state_dict.Rename = None,
+    weights: state_dict.Weights = None,
+    zero_centered_scale: bool | None = None,
 ) -> Any:
     """The variables, with those of every norm taken from a PyTorch state dict.
 
     A norm is a module that has a mean and a var, or nothing but a scale or a bias or both. Its
     keys are `prefix.path.weight` and so on, where the path is its module names joined by dots.
-    Values take the dtype, sharding and metadata of those that they replace. Every missing key and
-    wrong shape is named in one error. PyTorch is not imported.
+    Values take the dtype, sharding and metadata of those that they replace. One error names every
+    missing key and wrong shape, every other key under a norm's path, and the keys of a weight or
+    spectral norm, which cannot be loaded. A warning names non-finite values and negative variances.
+    PyTorch is not imported.
 
     Args:
         variables: Of one norm or a whole model, from `init` or its `jax.eval_shape`.
         state: Tensors or arrays by name, such as `safetensors.flax.load_file` returns.
         prefix: What every key starts with.
-        rename: From a norm's path here to its path in PyTorch, or to None to leave it as it is.
-        zero_centered_scale: Whether the norms have that option, so that 1 is taken off each scale.
+        rename: From a norm's or a wrapper's path here to its path in PyTorch, or to None to leave
+            it as it is.
+        weights: What the state's weights are: the "gain" itself, as in PyTorch's own layers, or its
+            "offset" from 1, as in Gemma. None means "gain", but is an error for a zero-centred
+            norm.
+        zero_centered_scale: Whether the norms have that option, which their variables do not
+            record. None means False, but is an error where scales of zeros suggest otherwise.
 
     Example:
         >>> variables = norms.RMSNorm().init(jax.random.key(0), jnp.ones(2))
@@ -58,11 +66,19 @@ def load_torch(
             for path, home in modules.items()
             if home.keys() <= pytorch.KEYS.keys() or {"mean", "var"} <= home.keys()
         }
+        parents = {path[:depth] for path in modules for depth in range(len(path))}
         slots = [
-            pytorch.Slot(path, {name: arrays[at] for name, at in home.items()}, zero_centered_scale)
+            state_dict.Slot(
+                path,
+                {name: arrays[at] for name, at in home.items()},
+                bool(zero_centered_scale),
+                has_children=path in parents,
+            )
             for path, home in homes.items()
         ]
-        loaded = pytorch.read(slots, state, prefix, rename)
+        if zero_centered_scale is None:
+            _check_not_zero_centered(slots, weights)
+        loaded = state_dict.read(slots, _wrappers(flat), state, prefix, rename, weights)
     new = {
         home[name]: value
         for home, values in zip(homes.values(), loaded, strict=True)
@@ -72,11 +88,31 @@ def load_torch(
     return core.freeze(result) if isinstance(variables, core.FrozenDict) else result
 
 
+def _wrappers(variables: trees.Leaves) -> list[trees.Path]:
+    """The weight and spectral norms, whose variables have names like "Dense_0/kernel/scale"."""
+    found = (path[1:-1] for path in variables if str(path[-1]).endswith(("/scale", "/u")))
+    return list(dict.fromkeys(found))
+
+
+def _check_not_zero_centered(slots: list[state_dict.Slot], weights: state_dict.Weights) -> None:
+    scales = [slot.variables["scale"] for slot in slots if "scale" in slot.variables]
+    zero = [not isinstance(scale, jax.ShapeDtypeStruct) and not scale.any() for scale in scales]
+    # Plain norms start at zero too, but only some of a model's: the last of each residual block.
+    if any(zero) and (all(zero) or weights is not None):
+        raise checks.InputError(
+            "scales of zeros suggest zero-centred norms, but linen's variables do not record that. "
+            "Pass zero_centered_scale=False, or True with weights='gain' if the state's output is "
+            "xhat * weight, as in PyTorch's own layers, or weights='offset' if it is xhat * (1 + "
+            "weight), as in Gemma."
+        )
+
+
 def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
     """The channels-last module that equals a PyTorch norm, and its variables.
 
     It takes a batch, sync batch, instance, group, layer or RMS norm, and carries over its weights,
-    running statistics, momentum, unbiased running variance, epsilon and mode.
+    running statistics, momentum, unbiased running variance, epsilon and mode. A layer with a hook
+    or a `forward` of its own is refused, except for the hooks of PyTorch's pruning and wrappers.
 
     Args:
         layer: The `torch.nn` module. Its values are copied.
@@ -101,5 +137,7 @@ def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
         for key, old in (statistics := variables.get("batch_stats", {})).items():
             statistics[key] = jax.ShapeDtypeStruct(old.shape, pytorch.statistics_dtype(module))
         if variables or state:
-            variables = load_torch(variables, state, zero_centered_scale=module.zero_centered_scale)
+            variables = load_torch(
+                variables, state, weights="gain", zero_centered_scale=module.zero_centered_scale
+            )
     return module, variables

@@ -8,29 +8,36 @@ import numpy as np
 from flax import nnx
 
 from jaxnorm._functions import checks
-from jaxnorm._layers import pytorch
+from jaxnorm._layers import pytorch, state_dict
 from jaxnorm.nnx import _batch, _convert, _norms
 
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+_WRAPPERS = (nnx.WeightNorm, nnx.SpectralNorm)
 
 
-def _slot(path: Any, layer: Any) -> pytorch.Slot:
+def _slot(path: Any, layer: Any) -> state_dict.Slot:
     variables = {name: getattr(layer, name, None) for name in pytorch.KEYS}
-    return pytorch.Slot(
+    return state_dict.Slot(
         path,
         {name: v.get_value() for name, v in variables.items() if isinstance(v, nnx.Variable)},
-        getattr(layer, "zero_centered_scale", False),
+        bool(getattr(layer, "zero_centered_scale", False)),
         np.size(getattr(layer, "feature_axes", -1)),
+        has_children=len(_convert.modules(layer)) > 1,
     )
 
 
 def load_torch(
-    model: nnx.Module, state: Mapping[str, Any], prefix: str = "", *, rename: pytorch.Rename = None
+    model: nnx.Module,
+    state: Mapping[str, Any],
+    prefix: str = "",
+    *,
+    rename: state_dict.Rename = None,
+    weights: state_dict.Weights = None,
 ) -> None:
     """Fills every norm of the model, ours or Flax's, from a PyTorch state dict, in place.
 
-    The arguments are those of `jaxnorm.load_torch`. The model may be a bare layer, or abstract.
-    After an error it is unchanged.
+    The arguments are those of `jaxnorm.load_torch`, but each layer knows whether its scale is
+    zero-centred. The model may be a bare layer, or abstract. After an error it is unchanged.
 
     Example:
         >>> layer = _norms.RMSNorm(2, rngs=nnx.Rngs(0))
@@ -41,7 +48,8 @@ def load_torch(
     with checks.blame("load_torch"):
         layers = _convert.modules(model)
         slots = [_slot(path, layer) for path, layer in layers.items() if isinstance(layer, _NORMS)]
-        loaded = pytorch.read(slots, state, prefix, rename)
+        wrappers = [path for path, layer in layers.items() if isinstance(layer, _WRAPPERS)]
+        loaded = state_dict.read(slots, wrappers, state, prefix, rename, weights)
     for slot, values in zip(slots, loaded, strict=True):
         for name, value in values.items():
             getattr(layers[slot.path], name).set_value(value)
@@ -62,5 +70,5 @@ def from_torch(layer: Any, **options: Any) -> Any:
         ours = kind(math.prod(features), **{"rngs": nnx.Rngs(0)} | options)
         for _, variable in nnx.to_flat_state(nnx.state(ours, nnx.BatchStat)):
             variable.set_value(variable[...].astype(pytorch.statistics_dtype(ours)))
-        load_torch(ours, state)
+        load_torch(ours, state, weights="gain")
     return ours
