@@ -108,3 +108,86 @@ def test_weight_norm_scales_saved_as_plain_arrays_load(nnx):
     assert isinstance(ours.scales["kernel",], nnx.Param)
     with jax.numpy_rank_promotion("allow"):
         assert_close(ours(X), theirs(X), 1e-5)
+
+
+@pytest.fixture
+def spectral(api, request):
+    """`spectral(kernel, u)`: the normalized kernel and the next u, from a layer's call."""
+
+    def linen(kernel, u, **options):
+        layer = jaxnorm.SpectralNorm(nn.Dense(kernel.shape[1], use_bias=False), **options)
+        variables = {
+            "params": {"layer_instance": {"kernel": kernel}},
+            "batch_stats": {"layer_instance/kernel/u": u, "layer_instance/kernel/sigma": u[0, 0]},
+        }
+        eye = jnp.eye(len(kernel), dtype=kernel.dtype)
+        y, updates = layer.apply(variables, eye, update_stats=True, mutable="batch_stats")
+        return y, updates["batch_stats"]["layer_instance/kernel/u"]
+
+    def nnx(kernel, u, **options):
+        nnx = request.getfixturevalue("nnx")
+        options |= {"param_dtype": kernel.dtype, "rngs": nnx.Rngs(0)}
+        inner = nnx.Linear(*kernel.shape, use_bias=False, rngs=nnx.Rngs(0))
+        layer = jaxnorm.nnx.SpectralNorm(inner, **options)
+        inner.kernel.set_value(jnp.asarray(kernel))
+        layer.batch_stats["kernel", "u"].set_value(jnp.asarray(u))
+        y = layer(jnp.eye(len(kernel), dtype=kernel.dtype))
+        return y, layer.batch_stats["kernel", "u"][...]
+
+    return linen if api == "linen" else nnx
+
+
+U = normal(1, (1, 4))
+
+
+# The larger has vectors that are long enough for the kernels.
+@pytest.mark.parametrize("size", [4, 600])
+def test_spectral_norm_after_a_zero_kernel(spectral, size, implementation):
+    eye, before = np.eye(size, dtype="float32"), normal(1, (1, size))
+    y, u = spectral(0 * eye, before, implementation=implementation)
+    assert not y.any()
+    np.testing.assert_array_equal(u, before)
+    assert_close(spectral(5 * eye, u, implementation=implementation)[0], eye)
+
+
+@pytest.mark.parametrize(
+    "u",
+    [0 * U, np.nan * U, 1e-30 * U, np.array([[0, 0, 0, 1]], "float32")],
+    ids=["zero", "nan", "tiny", "in the null space"],
+)
+def test_spectral_norm_recovers_from_a_stored_u(spectral, u):
+    kernel = np.diag(np.array([5, 5, 5, 0], "float32"))
+    y, u = spectral(kernel, u)
+    assert_close(y, kernel / 5)
+    assert_close(np.linalg.norm(u), 1.0)
+
+
+@pytest.mark.parametrize("norm", [1e-30, 1e-6, 1e30, 3e38])
+def test_spectral_norm_at_any_magnitude(spectral, norm):
+    kernel = normal(0, (5, 4), "float64")
+    kernel /= np.linalg.norm(kernel, 2)
+
+    def run(norm):
+        return spectral((norm * kernel).astype("float32"), U, n_steps=20)
+
+    assert_close(run(norm), run(1))
+    assert_close(run(norm)[0], kernel)
+
+
+def test_the_gradient_of_spectral_norm_at_a_tiny_and_a_zero_kernel(spectral):
+    kernel, cotangent = normal(0, (5, 4)), normal(2, (5, 4))
+    gradient = jax.grad(lambda kernel: jnp.sum(spectral(kernel, U)[0] * cotangent))
+    assert_close(gradient(kernel * 2.0**-80), gradient(kernel) * 2.0**80)
+    assert_close(gradient(0 * kernel), cotangent)
+
+
+def test_spectral_norm_of_a_complex_kernel(spectral):
+    kernel = (normal(0, (5, 4)) + 1j * normal(2, (5, 4))).astype("complex64")
+    y, _ = spectral(kernel, U.astype("complex64"), n_steps=20)
+    assert_close(y, kernel / np.linalg.norm(kernel, 2))
+
+
+def test_spectral_norm_of_a_non_finite_kernel_keeps_u(spectral):
+    y, u = spectral(np.diag(np.array([1, 1, 1, np.inf], "float32")), U)
+    assert np.isnan(y).all()
+    np.testing.assert_array_equal(u, U)

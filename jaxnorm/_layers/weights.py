@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry, call, promote
@@ -18,7 +20,9 @@ def feature_axes(layer: Any, shape: Shape) -> tuple[int, ...]:
     )
 
 
-def _unit_norm(layer: Any, x: jax.Array, features: tuple[int, ...], scale: Any, dtype: Any) -> Any:
+def _unit_norm(
+    layer: Any, x: jax.Array, features: tuple[int, ...], scale: Any, dtype: Any, epsilon: ArrayLike
+) -> jax.Array:
     """x * scale / sqrt(sum(x^2) + epsilon), which is an RMS norm with rescaled constants."""
     reduced = checks.other_axes(x.shape, features)
     count = max(math.prod(x.shape[axis] for axis in reduced), 1)
@@ -27,7 +31,7 @@ def _unit_norm(layer: Any, x: jax.Array, features: tuple[int, ...], scale: Any, 
         Geometry("weight_norm", "mean_square", reduced, features),
         x=x,
         scale=jnp.asarray(1 if scale is None else scale).astype(wide) / math.sqrt(count),
-        epsilon=checks.epsilon(layer.epsilon) / count,
+        epsilon=checks.epsilon(epsilon) / count,
         dtype=dtype,
         implementation=layer.implementation,
     ).y
@@ -35,7 +39,7 @@ def _unit_norm(layer: Any, x: jax.Array, features: tuple[int, ...], scale: Any, 
 
 def weight_norm(layer: Any, kernel: jax.Array, scale: Any) -> jax.Array:
     dtype = common.output_dtype(layer, kernel, scale)
-    return _unit_norm(layer, kernel, feature_axes(layer, kernel.shape), scale, dtype)
+    return _unit_norm(layer, kernel, feature_axes(layer, kernel.shape), scale, dtype, layer.epsilon)
 
 
 def has_spectrum(layer: Any, kernel: jax.Array) -> bool:
@@ -49,17 +53,52 @@ def has_spectrum(layer: Any, kernel: jax.Array) -> bool:
     return True
 
 
-def spectral_norm(layer: Any, kernel: jax.Array, u: jax.Array) -> tuple[Any, Any, Any]:
+def spectral_norm(
+    layer: Any, kernel: jax.Array, u: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The kernel over its largest singular value; then the next u and that value, to be stored."""
     wide = promote(kernel, u, jnp.float32)
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(wide)
-    still, right = jax.lax.stop_gradient((matrix, u.astype(wide)))
-    for _ in range(layer.n_steps):
-        left = _unit_norm(layer, right @ still.T, (), None, wide)
-        right = _unit_norm(layer, left @ still, (), None, wide)
-    sigma = (left @ matrix @ right.T)[0, 0]
+    magnitude = _magnitude(jax.lax.stop_gradient(matrix))
+    matrix = matrix / magnitude
+    left, right = _power_iteration(layer, *jax.lax.stop_gradient((matrix, u.astype(wide))))
+    sigma = (left @ matrix @ right.conj().T)[0, 0]
     normalized = (matrix / jnp.where(sigma != 0, sigma, 1)).reshape(kernel.shape)
+    # A zero or non-finite kernel has no direction to remember.
+    next_u = jnp.where(jnp.isfinite(sigma) & (sigma != 0), right, u.astype(wide))
     stored = wide if jnp.iscomplexobj(kernel) else u.dtype
-    # Power iteration would never recover from a NaN.
-    next_u = jnp.where(jnp.isfinite(sigma), right, u.astype(wide)).astype(stored)
-    return normalized.astype(common.output_dtype(layer, kernel, u)), next_u, sigma.astype(stored)
+    return (
+        normalized.astype(common.output_dtype(layer, kernel, u)),
+        next_u.astype(stored),
+        (sigma * magnitude).astype(stored),
+    )
+
+
+def _magnitude(matrix: jax.Array) -> jax.Array:
+    """The largest absolute entry, kept where its reciprocal is a normal number. 1 for all zeros."""
+    largest, tiny = jnp.abs(matrix).max(initial=0), jnp.finfo(matrix.dtype).tiny
+    return jnp.where(largest > 0, jnp.clip(largest, tiny, 1 / tiny), 1).astype(matrix.dtype)
+
+
+def _power_iteration(layer: Any, matrix: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Unit vectors near the first singular ones, of a matrix whose largest entry is about 1.
+
+    The iteration never leaves a u that the matrix maps to 0, or a NaN. Where the squared length of
+    u's image is not above epsilon, it starts again from a fixed random vector.
+    """
+
+    def unit(rows: jax.Array) -> jax.Array:
+        return _unit_norm(layer, rows, (0,), None, matrix.dtype, 0.0)
+
+    fresh = np.random.default_rng(0).standard_normal(u.shape).astype(u.dtype)
+    adjoint = matrix.conj().T
+    # Both images come from one pass over the matrix.
+    images = unit(jnp.concatenate([u, jnp.zeros_like(u) + fresh])) @ adjoint
+    squared_length = jnp.sum(jnp.abs(images[:1]) ** 2)
+    epsilon = jnp.asarray(checks.epsilon(layer.epsilon)).astype(squared_length.dtype)
+    left = unit(jnp.where(squared_length > epsilon, images[:1], images[1:]))
+    right = unit(left @ matrix)
+    for _ in range(layer.n_steps - 1):
+        left = unit(right @ adjoint)
+        right = unit(left @ matrix)
+    return left, right

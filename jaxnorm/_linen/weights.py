@@ -87,6 +87,9 @@ def _spectral_norm(module: Any, path: Any, value: Any, *, update: bool) -> jax.A
 class SpectralNorm(nn.SpectralNorm, _Implemented):
     """`flax.linen.SpectralNorm`, with the same attributes and variables.
 
+    The result does not depend on the kernel's magnitude. `epsilon` only decides when the power
+    iteration has lost its direction, as after a zero kernel, and starts again.
+
     Example:
         >>> layer, x = SpectralNorm(nn.Dense(2), n_steps=20), jnp.eye(3)
         >>> variables = layer.init(jax.random.key(0), x, update_stats=False)
