@@ -247,6 +247,40 @@ def test_a_failure_changes_nothing(build, batches, call, complaint):
     chex.assert_trees_all_equal(layer.state(), before)
 
 
+@pytest.mark.parametrize(
+    ("batch", "part"),
+    [((X, X[:, 0]), 0), ([X, X[:, 0]], 0), ((X, -X), 0), ({"image": X, "label": X[:, 0]}, "image")],
+    ids=["tuple", "list", "targets of the same shape", "dict"],
+)
+def test_a_batch_with_targets_is_answered_with_the_call_that_works(api, batch, part, lenient):
+    if api == "linen":
+        model = nn.Sequential([nn.BatchNorm(True), nn.Dense(2)])
+        library, held = jaxnorm, (model, model.init(KEY, X))
+    else:
+        from flax import nnx
+
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Conv(4, 4, 1, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+        library, held = jaxnorm.nnx, (model,)
+    advice = f"call=lambda model, batch: model(batch[{part!r}])"
+    for function, data in ((library.recalibrate, [batch]), (library.diagnose, batch)):
+        with pytest.raises(TypeError) as caught:
+            function(*held, data)
+        assert advice in str(caught.value)
+    assert library.diagnose(*held, batch, call=lambda model, batch: model(batch[part])).layers
+
+
+def test_a_model_that_takes_a_tuple_is_given_it():
+    class Masked(nn.Module):
+        @nn.compact
+        def __call__(self, batch):
+            return nn.BatchNorm(True, name="norm")(batch[0], mask=batch[1])
+
+    batch = X, np.arange(6)[:, None] < 4
+    after = jaxnorm.recalibrate(Masked(), Masked().init(KEY, batch), [batch], progress=False)
+    assert_pooled(after["batch_stats"]["norm"], X[:4].astype("float64"))
+
+
 def test_layers_that_cannot_be_measured_are_named():
     class Own(nn.BatchNorm):
         def __call__(self, x):

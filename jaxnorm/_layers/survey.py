@@ -1,7 +1,7 @@
 """Runs a model over batches, and gathers its layers' tallies."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -21,7 +21,29 @@ Observer: TypeAlias = Callable[[list[Tally], Any], list[Tally]]
 
 
 def call_model(model: Any, batch: Any) -> Any:
-    return model(batch)
+    """The default `call`. A batch of several parts often holds more than the model's input."""
+    if not isinstance(batch, tuple | list | Mapping) or not batch:
+        return model(batch)
+    part = next(iter(batch)) if isinstance(batch, Mapping) else 0
+    advice = (
+        f"Each batch is a {type(batch).__name__}, and the model was given all of it. Say how to "
+        f"call the model, as in call=lambda model, batch: model(batch[{part!r}])."
+    )
+    if _would_be_stacked(batch):
+        raise InputTypeError(
+            f"a layer would take the batch's parts for one array. {advice} If it does take them "
+            "all, pass call=lambda model, batch: model(batch)."
+        )
+    try:
+        return model(batch)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputTypeError(f"{error}\n{advice}") from error
+
+
+def _would_be_stacked(batch: Collection[object]) -> bool:
+    """Whether `jnp.asarray` would join inputs and targets, as those of an autoencoder."""
+    shapes = {getattr(part, "shape", ()) for part in batch}
+    return type(batch) in (tuple, list) and len(batch) > 1 and len(shapes) == 1 and shapes != {()}
 
 
 def survey(observe: Observer, stored: Stored, batches: Iterable[Any], progress: bool) -> Tallies:
