@@ -32,6 +32,17 @@ class Linen:
     def names(self):
         return set(self.state())
 
+    def cast(self, dtype):
+        self.variables = jax.tree.map(lambda array: array.astype(dtype), self.variables)
+
+    def repeat(self, steps, x):
+        """Calls the layer in a compiled loop."""
+
+        def step(_, variables):
+            return variables | self.module.apply(variables, x, mutable=["batch_stats"])[1]
+
+        self.variables = jax.lax.fori_loop(0, steps, step, self.variables)
+
     def train(self):
         """Linen has no mode to set."""
 
@@ -75,6 +86,17 @@ class NNX:
 
     def names(self):
         return set(self.state())
+
+    def cast(self, dtype):
+        state = jax.tree.map(lambda array: array.astype(dtype), self.nnx.state(self.module))
+        self.nnx.update(self.module, state)
+
+    def repeat(self, steps, x):
+        def step(_, module):
+            module(x)
+            return module
+
+        self.nnx.fori_loop(0, steps, step, self.module)
 
     def train(self):
         self.module.train()

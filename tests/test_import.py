@@ -2,7 +2,11 @@
 
 import re
 import sys
+import tomllib
 
+import pytest
+
+import jaxnorm
 from tests.support import ROOT, run_python
 
 ON_DEMAND = (
@@ -26,6 +30,30 @@ def test_importing_adds_no_library_to_those_of_linen():
     light = {"jaxnorm", *sys.stdlib_module_names}
     assert [name for name in added if name.partition(".")[0] not in light] == []
     assert [name for name in added if name.startswith(ON_DEMAND)] == []
+
+
+@pytest.mark.parametrize("statement", ["import jaxnorm.nnx", "jaxnorm.nnx"])
+def test_a_failed_import_of_nnx_names_the_extra(statement):
+    code = f"""
+        import sys, jaxnorm
+        sys.modules["flax.nnx"] = None
+        try:
+            {statement}
+        except ImportError as error:
+            print(error)
+    """
+    assert "jaxnorm[nnx]" in run_python(code)
+
+
+def test_only_the_nnx_extra_caps_jax():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert not any("<" in requirement for requirement in project["dependencies"])
+    assert project["optional-dependencies"]["nnx"][0].startswith("jax<")
+
+
+def test_the_version_is_the_changelogs_latest():
+    changelog = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    assert jaxnorm.__version__ == re.findall(r"^## (\d\S+)", changelog, re.M)[0]
 
 
 def imported_by(folder):

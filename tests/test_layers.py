@@ -237,7 +237,8 @@ def test_half_precision_running_statistics_never_overflow():
         False, momentum=0.0, param_dtype=jnp.float16, force_float32_reductions=False
     )
     variables = layer.init(KEY, X)
-    _, updates = layer.apply(variables, X * 1000, mutable="batch_stats")
+    with pytest.warns(UserWarning, match="keeps the running statistics in float16"):
+        _, updates = layer.apply(variables, X * 1000, mutable="batch_stats")
     chex.assert_trees_all_equal(updates["batch_stats"], variables["batch_stats"], strict=True)
 
 
@@ -280,3 +281,79 @@ def test_traced_momentum_and_epsilon(lenient):
         for module in (jaxnorm, nn)
     )
     assert_close(ours, theirs, 1e-5)
+
+
+def test_fixed_parameters_leave_soft_labels_their_gradient(build):
+    labels = jax.nn.softmax(normal(1, (6, 3)))
+
+    def gradients(**options):
+        options |= {"scale_init": nn.initializers.normal(1.0), "use_running_average": False}
+        layer = build("ConditionalBatchNorm", X, labels, arguments=(3,), **options)
+        layer["bias"] = normal(2, (3, 4))
+        dlabels = jax.grad(lambda labels: jnp.sum(layer(X, labels, update_stats=False) ** 3))
+        return layer.grad(lambda y: jnp.sum(y**3), X, labels)[0], dlabels(labels)
+
+    (dparams, dlabels), (_, expected) = gradients(fixed_parameters=True), gradients()
+    assert expected.all()
+    assert_close(dlabels, expected)
+    assert not any(leaf.any() for leaf in jax.tree.leaves(dparams))
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_fixed_parameters_leave_a_convolution_its_gradient(build, evaluate):
+    options = {"use_running_average": evaluate, "fixed_parameters": True}
+    layer = build("ConvBatchNorm", X, arguments=(3, 2), **options)
+    dparams, _ = layer.grad(lambda y: jnp.sum(y**3), X)
+    assert [name for name, leaf in dparams.items() if leaf.any()] == ["kernel"]
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize(
+    ("init", "gain"),
+    [
+        (nn.initializers.ones, 1),
+        (nn.initializers.constant(1.0), 1),
+        (nn.initializers.zeros, 1),
+        (nn.initializers.constant(0.5), 1.5),
+    ],
+    ids=["ones", "constant 1", "zeros", "constant 0.5"],
+)
+def test_a_zero_centered_scale_starts_alike_however_it_is_wrapped(
+    api, build, init, gain, partitioned, on_cpu
+):
+    if partitioned and api == "linen":
+        init = nn.with_logical_partitioning(init, ("model",))
+    elif partitioned:
+        from flax import nnx
+
+        init = nnx.with_partitioning(init, ("model",))
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("model",))):
+        layer = build("RMSNorm", X, zero_centered_scale=True, scale_init=init)
+        assert_close(layer(X), gain * jaxnorm.rms_norm(X))
+    if partitioned and api == "linen":
+        assert layer["scale"].names == ("model",)
+    elif partitioned:
+        assert layer["scale"].sharding.spec == jax.P("model")
+
+
+def test_a_zero_centered_conditional_scale_starts_at_zeros(build):
+    options = {"zero_centered_scale": True, "use_running_average": False}
+    layer = build("ConditionalBatchNorm", X, np.zeros(6, "int32"), arguments=(3,), **options)
+    np.testing.assert_array_equal(layer["scale"], np.zeros((3, 4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("LayerNorm", {}), ("RMSNorm", {}), ("GroupNorm", {"num_groups": 2}), ("InstanceNorm", {})],
+)
+def test_only_a_call_needs_the_axis_name_bound(build, name, options):
+    layer = build(name, X, axis_name="d", **options)
+    np.testing.assert_array_equal(layer["scale"], np.ones(4))
+    with pytest.raises(ValueError, match="axis_name='d' is not bound"):
+        layer(X)
+
+
+def test_init_pools_a_layer_norm_where_its_axis_is_bound():
+    init = functools.partial(jaxnorm.LayerNorm(axis_name="d").init_with_output, KEY)
+    y, _ = jax.vmap(init, axis_name="d")(X)
+    assert_close(y, jaxnorm.layer_norm(X, reduction_axes=(0, 2)))

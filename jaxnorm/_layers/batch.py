@@ -51,8 +51,13 @@ def _limits(layer: Any, given: Any) -> renormalization.Limits | None:
     return None if limits is None else renormalization.checked_limits(limits)
 
 
-def parameters(layer: Any, scale: Any, bias: Any) -> tuple[Any, Any]:
-    return jax.lax.stop_gradient((scale, bias)) if layer.fixed_parameters else (scale, bias)
+def parameters(layer: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The arrays, with no gradient into a fixed scale or bias.
+
+    It takes them as they are stored, so that labels which mix them still get their gradient.
+    """
+    fixed = ("scale", "bias") if layer.fixed_parameters else ()
+    return arrays | {name: jax.lax.stop_gradient(arrays[name]) for name in fixed}
 
 
 def step(
@@ -70,7 +75,6 @@ def step(
 ) -> Step:
     """Normalizes by the running statistics or by the batch's, which may then update them."""
     shape = arrays["x"].shape
-    arrays["scale"], arrays["bias"] = parameters(layer, arrays["scale"], arrays["bias"])
     if running is not None and use_running:
         return Step(_evaluate(layer, layout, running, arrays))
     features = common.feature_shape(layout, shape)
@@ -97,6 +101,7 @@ def step(
         return Step(y, moments)
     if averages.counts_updates(layer):
         count = _checked_count(count, features)
+    running = averages.for_update(layer, running)
     updated = averages.update(running, count, moments, layer.momentum, layer.unbiased_variance)
     return Step(y, moments, updated)
 
@@ -110,10 +115,8 @@ def _observe(
     layer: Any, layout: Geometry, running: Running, arrays: dict[str, Any]
 ) -> tuple[jax.Array, Any]:
     """Measures x, and hands on the nearest thing to what evaluation will: plain batch norm."""
-    try:
-        pooled = checks.devices(layer.axis_name, None) is not None
-    except InputError:
-        pooled = False  # A model that was trained on many devices may be measured on one.
+    # A model that was trained on many devices may be measured on one.
+    pooled = common.is_bound(layer.axis_name)
     # As in `init`, a single example is no mistake: it still counts in the tally.
     normalize = functools.partial(
         common.normalize, layer, pooled=pooled, initializing=True, axis_index_groups=None
@@ -134,4 +137,4 @@ def _checked_count(count: Any, shape: Shape) -> Any:
             f"{found}. Add jnp.full({shape}, float(steps)), where steps is how many batches the "
             "statistics have seen (0 starts afresh), or let `recalibrate` set all three."
         )
-    return jnp.asarray(count)
+    return averages.widened(jnp.asarray(count))

@@ -4,9 +4,10 @@ import math
 import warnings
 from typing import Any
 
-from jax.nn import initializers
+import jax
+import jax.numpy as jnp
 
-from jaxnorm._functions import geometry
+from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.call import Geometry, Results, call, promote
 from jaxnorm._functions.checks import Shape
 
@@ -29,13 +30,21 @@ def feature_shape(layout: Geometry, shape: Shape) -> Shape:
     return tuple(shape[axis] for axis in layout.features)
 
 
-def scale_initializer(scale_init: Any, zero_centered_scale: bool) -> Any:
-    """Flax's default of ones stands for the identity, which a zero-centred scale spells 0."""
-    return (
-        initializers.zeros
-        if zero_centered_scale and scale_init is initializers.ones
-        else scale_init
-    )
+def initial_offset(scale: jax.Array) -> jax.Array:
+    """What a zero-centred layer stores of its initializer's result.
+
+    All ones, Flax's default, stands for the identity, whose offset is 0. The values decide this,
+    as an initializer can be wrapped in any number of ways.
+    """
+    return scale - jnp.all(scale == 1).astype(scale.dtype)
+
+
+def is_bound(axis_name: checks.AxisName) -> bool:
+    """Whether an enclosing pmap, shard_map or vmap has this axis."""
+    try:
+        return checks.devices(axis_name, None) is not None
+    except checks.InputError:
+        return False
 
 
 def output_dtype(layer: Any, *arrays: Any) -> Any:

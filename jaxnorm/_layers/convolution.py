@@ -121,7 +121,6 @@ def step(
     dtype = checks.output_dtype(common.output_dtype(layer, x, kernel))
     rest["dtype"] = common.output_dtype(layer, x, kernel, scale, rest["bias"], rest["residual"])
     if running is not None and use_running:
-        scale, _ = batch.parameters(layer, scale, None)
         kernel, shift = fold_batch_norm(
             kernel.astype(promote(kernel, *running, jnp.float32)),
             *running,

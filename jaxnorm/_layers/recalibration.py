@@ -38,6 +38,12 @@ def settle(stored: Stored, found: Tallies) -> Stored:
         "Most batches gave {} one value per channel, which normalizes to 0, so the statistics of "
         "any layers that follow are wrong. Pass an iterable of larger batches.",
     )
+    _warn(
+        {path: tally for path, tally in free.items() if running.is_narrow(stored[path]["var"])},
+        lambda tally: tally.settings.keeps_dtype.any(),
+        "force_float32_reductions=False rounds the statistics at {} to less than float32, and a "
+        "channel that overflows keeps its old ones. Leave it True to store them in float32.",
+    )
     return {path: _settle(stored[path], tally) for path, tally in free.items()}
 
 
@@ -50,7 +56,9 @@ def _settle(old: Mapping[str, Any], tally: Tally) -> dict[str, Any]:
     before = {"mean": old["mean"], "var": old["var"]}
     if tally.settings.counts_updates.any():
         before["count"] = old.get("count", jnp.zeros_like(old["mean"].real, jnp.float32))
-    after = _replace(before, tally, bool(tally.settings.unbiased.any()))
+    kept = ("mean", "var") if tally.settings.keeps_dtype.any() else ()
+    wide = {key: value if key in kept else running.widened(value) for key, value in before.items()}
+    after = _replace(wide, tally, bool(tally.settings.unbiased.any()))
     return {key: _placed_like(before[key], value) for key, value in after.items()}
 
 

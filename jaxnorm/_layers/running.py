@@ -1,6 +1,7 @@
-"""Running statistics, as averages that no bad batch can poison."""
+"""Running statistics, as averages that leave out non-finite and empty batches."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,35 @@ class Running(NamedTuple):
 def counts_updates(layer: Any) -> bool:
     """Whether the layer has a `count` beside its mean and variance."""
     return bool(layer.track_running_stats and (layer.momentum is None or layer.debias))
+
+
+def keeps_dtype(layer: object) -> bool:
+    """Whether the user asked for statistics in their stored dtype, however narrow. Linen only."""
+    return not getattr(layer, "force_float32_reductions", True)
+
+
+def is_narrow(statistic: jax.Array) -> bool:
+    return statistic.dtype.itemsize < 4
+
+
+def widened(statistic: jax.Array) -> jax.Array:
+    """In float32 or wider. A narrower average stalls once its steps are under half an ulp."""
+    return statistic.astype(jnp.float32) if is_narrow(statistic) else statistic
+
+
+def for_update(layer: object, running: Running) -> Running:
+    """The statistics, in the dtypes that an update is to store."""
+    running = Running(*map(jnp.asarray, running))
+    if not keeps_dtype(layer):
+        return Running(*map(widened, running))
+    if narrow := [statistic.dtype for statistic in running if is_narrow(statistic)]:
+        warnings.warn(
+            f"{type(layer).__name__}: force_float32_reductions=False keeps the running statistics "
+            f"in {narrow[0]}, where small updates round away and they can stall far from the "
+            "data's. Leave force_float32_reductions=True to store them in float32.",
+            stacklevel=2,
+        )
+    return running
 
 
 def corrected(var: Any, members: Any) -> jax.Array:

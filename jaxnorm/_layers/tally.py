@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     frozen: Any
     unbiased: Any
     counts_updates: Any
+    keeps_dtype: Any
     epsilon: Any
 
 
@@ -56,13 +57,19 @@ def ranking() -> Iterator[None]:
 def empty(mean: Any) -> Tally:
     centre = jnp.zeros_like(mean, promote(mean, jnp.float32))
     zero = centre.real
-    return Tally(Summary(centre, centre, zero + 1, zero, zero), zero, zero, Settings(*[zero] * 5))
+    return Tally(Summary(centre, centre, zero + 1, zero, zero), zero, zero, Settings(*[zero] * 6))
 
 
 def add(tally: Tally, layer: Any, summary: Summary) -> Tally:
     """The tally after one more call of the layer."""
-    precedence, counts = 1 / next(_calls.get()), running.counts_updates(layer)
-    settings = Settings(precedence, layer.frozen, layer.unbiased_variance, counts, layer.epsilon)
+    settings = Settings(
+        precedence=1 / next(_calls.get()),
+        frozen=layer.frozen,
+        unbiased=layer.unbiased_variance,
+        counts_updates=running.counts_updates(layer),
+        keeps_dtype=running.keeps_dtype(layer),
+        epsilon=layer.epsilon,
+    )
     return _add(tally, jax.lax.stop_gradient(summary), settings)
 
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
+import jax
 
 from jaxnorm._functions import checks
 from jaxnorm._functions.activation import ActivationLike
@@ -29,9 +30,13 @@ def blame(module: nn.Module) -> AbstractContextManager[None]:
 
 
 def scale_and_bias(module: Any, shape: Shape) -> dict[str, Any]:
+    def offset_init(*args: object) -> object:
+        # Partitioning puts the array in a box.
+        return jax.tree.map(common.initial_offset, module.scale_init(*args))
+
     scale = bias = None
     if module.use_scale:
-        init = common.scale_initializer(module.scale_init, module.zero_centered_scale)
+        init = offset_init if module.zero_centered_scale else module.scale_init
         scale = module.param("scale", init, shape, module.param_dtype)
     if getattr(module, "use_bias", False):
         bias = module.param("bias", module.bias_init, shape, module.param_dtype)

@@ -65,6 +65,10 @@ def _running_variables(module: Any, shape: Shape) -> dict[str, Any]:
     return variables
 
 
+def _parameters(module: nn.Module, shape: Shape) -> dict[str, Any]:
+    return batch.parameters(module, base.scale_and_bias(module, shape))
+
+
 def _run(
     module: Any, variables: Any, step: Callable[..., batch.Step], asked: bool | None, **rest: Any
 ) -> jax.Array:
@@ -97,11 +101,14 @@ def _run(
 class BatchNorm(nn.BatchNorm, _BatchExtras):
     """`flax.linen.BatchNorm`, with the same attributes and variables.
 
-    A channel whose batch statistics are non-finite or empty keeps its running values.
+    A channel whose batch statistics are non-finite or empty keeps its running values. Running
+    statistics narrower than float32 widen at their first update, unless
+    `force_float32_reductions=False`.
 
     Attributes:
         activation: Applied after the norm and the residual, as in `batch_norm`.
-        zero_centered_scale: Store the scale as an offset from 1. It then starts at zeros.
+        zero_centered_scale: Store the scale as an offset from 1. A `scale_init` that gives all
+            ones, as the default does, then gives zeros. Any other gives the offset.
         implementation: As in `batch_norm`.
         momentum: The weight of the old running value, or None for the plain average of all batches.
         debias: Give the initial 0 and 1 no weight in the running statistics. With this or with
@@ -112,7 +119,8 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
             towards the running statistics, by up to this factor and this many deviations.
         unbiased_variance: Average the unbiased variance into the running one, as PyTorch does.
         frozen: Always use the running statistics and never update them, whatever the mode.
-        fixed_parameters: Let no gradient reach the scale or the bias.
+        fixed_parameters: Let no gradient reach the scale or the bias. An optimizer's weight decay
+            still shrinks them: mask them out of it.
         track_running_stats: If false, keep no running variables and always use the batch.
         sow_moments: Sow the batch's `Moments` as "moments" in "intermediates".
 
@@ -147,9 +155,7 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
             layout = batch.batch_geometry(self, shape)
             features = common.feature_shape(layout, shape)
             variables = _running_variables(self, features)
-            arrays = {"x": x, "mask": mask, "residual": residual} | base.scale_and_bias(
-                self, features
-            )
+            arrays = {"x": x, "mask": mask, "residual": residual} | _parameters(self, features)
             step = functools.partial(batch.step, self, layout, **arrays)
             return _run(
                 self,
@@ -199,7 +205,7 @@ class ConditionalBatchNorm(_KeywordBatchNorm):
                 conditional.class_count(self.num_classes),
             )
             variables = _running_variables(self, features)
-            tables = base.scale_and_bias(self, (classes, *features))
+            tables = _parameters(self, (classes, *features))
             arrays = conditional.look_up(layout, shape, classes, labels, **tables)
             dtype = common.output_dtype(self, x, residual, *tables.values())
             step = functools.partial(
@@ -259,7 +265,7 @@ class ConvBatchNorm(_KeywordBatchNorm):
             kernel_shape = convolution.kernel_shape(self, channels, self.features)
             kernel = self.param("kernel", self.kernel_init, kernel_shape, self.param_dtype)
             variables = _running_variables(self, (self.features,))
-            arrays = {"x": x, "kernel": kernel} | base.scale_and_bias(self, (self.features,))
+            arrays = {"x": x, "kernel": kernel} | _parameters(self, (self.features,))
             step = functools.partial(convolution.step, self, mask=mask, residual=residual, **arrays)
             return _run(
                 self,

@@ -20,8 +20,11 @@ def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **arr
         x = checks.array("x", x)
         layout = lay_out(module, x.shape)
         arrays |= base.scale_and_bias(module, common.feature_shape(layout, x.shape))
+        initializing = module.is_initializing()
+        # The variables do not depend on the other devices, so `init` may run without them.
+        pooled = not initializing or common.is_bound(module.axis_name)
         return common.normalize(
-            module, layout, initializing=module.is_initializing(), x=x, **arrays
+            module, layout, pooled=pooled, initializing=initializing, x=x, **arrays
         ).y
 
 
@@ -30,7 +33,8 @@ class LayerNorm(nn.LayerNorm, base.Extras):
 
     Attributes:
         activation: Applied after the norm and the residual, as in `batch_norm`.
-        zero_centered_scale: Store the scale as an offset from 1. It then starts at zeros.
+        zero_centered_scale: Store the scale as an offset from 1. A `scale_init` that gives all
+            ones, as the default does, then gives zeros. Any other gives the offset.
         implementation: As in `batch_norm`.
 
     Example:

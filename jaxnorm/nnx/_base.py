@@ -6,7 +6,6 @@ from typing import Any
 
 from flax import nnx
 from flax.nnx.nn import dtypes
-from jax.nn import initializers
 
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions import checks
@@ -32,9 +31,9 @@ class Extras(nnx.Module):
         implementation: Implementation | None = None,
         **flax_arguments: Any,
     ) -> None:
-        scale_init = flax_arguments.pop("scale_init", initializers.ones)
-        scale_init = common.scale_initializer(scale_init, zero_centered_scale)
-        super().__init__(num_features, *args, scale_init=scale_init, **flax_arguments)  # type: ignore[call-arg]
+        super().__init__(num_features, *args, **flax_arguments)  # type: ignore[call-arg]
+        if zero_centered_scale and (scale := getattr(self, "scale", None)) is not None:
+            scale.set_value(common.initial_offset(scale[...]))
         with blame(self):
             activations.parse(activation)
             self.implementation = checks.implementation(implementation)

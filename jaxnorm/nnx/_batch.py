@@ -14,14 +14,18 @@ from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry
 from jaxnorm._functions.renormalization import Limits, checked_limits
 from jaxnorm._layers import batch, common, conditional, convolution
-from jaxnorm._layers.running import Running, counts_updates
+from jaxnorm._layers.running import Running, counts_updates, is_narrow
 from jaxnorm.nnx import _base, _keywords
 
 _VARIABLES = ("mean", "var", "scale", "bias")
 
 
+def _arrays(module: nnx.Module, x: ArrayLike, *names: str) -> dict[str, Any]:
+    return batch.parameters(module, _base.read(module, checks.array("x", x), *names))
+
+
 def _read(module: Any, x: Any) -> tuple[Geometry, dict[str, Any]]:
-    arrays = _base.read(module, checks.array("x", x), *_VARIABLES)
+    arrays = _arrays(module, x, *_VARIABLES)
     shape = arrays["x"].shape
     layout = batch.batch_geometry(module, shape)
     return layout, arrays | {
@@ -63,7 +67,11 @@ def _run(
     elif updated is not None:
         for name, value in updated.items():
             variable = getattr(module, name)
-            variable[...] = jax.lax.stop_gradient(value).reshape(variable.shape)
+            value = jax.lax.stop_gradient(value).reshape(variable.shape)
+            if is_narrow(variable[...]):
+                variable.set_value(value)  # Assigning to `[...]` would round it to the old dtype.
+            else:
+                variable[...] = value
     return y
 
 
@@ -161,9 +169,7 @@ class ConditionalBatchNorm(BatchNorm):
         def for_each_class(init: Any) -> Any:
             return lambda key, shape, dtype: init(key, (classes, *shape), dtype)
 
-        zero_centered = keywords.get("zero_centered_scale", False)
-        scale_init = keywords.get("scale_init", initializers.ones)
-        keywords["scale_init"] = for_each_class(common.scale_initializer(scale_init, zero_centered))
+        keywords["scale_init"] = for_each_class(keywords.get("scale_init", initializers.ones))
         keywords["bias_init"] = for_each_class(keywords.get("bias_init", initializers.zeros))
         super().__init__(num_features, rngs=rngs, **keywords)
         self.num_classes = classes
@@ -248,7 +254,7 @@ class ConvBatchNorm(BatchNorm):
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
         with _base.blame(self):
-            arrays = _base.read(self, checks.array("x", x), "kernel", *_VARIABLES)
+            arrays = _arrays(self, x, "kernel", *_VARIABLES)
             step = functools.partial(
                 convolution.step, self, mask=mask, residual=residual, update=update_stats
             )
