@@ -1,14 +1,16 @@
-"""Settings for the examples in docstrings and docs."""
+"""Settings for the examples in docstrings and docs, and for tests of optional libraries."""
 
 import contextlib
 import importlib
+import inspect
+import re
 
 import jax.numpy as jnp
 import pytest
 
-# PyTorch is optional, and Flax 0.12.12's own NNX does not import on JAX 0.12.
+# PyTorch is optional, and Flax 0.12.12's own NNX does not import on JAX 0.12.2.
 _UNAVAILABLE = ImportError, AttributeError
-_MODULES = {"import torch": "torch", "nnx": "flax.nnx"}
+_MENTIONS = {"torch": r'import .*\btorch\b|importorskip\("torch"', "flax.nnx": "nnx"}
 
 collect_ignore = ["jaxnorm/nnx"]
 with contextlib.suppress(*_UNAVAILABLE):
@@ -16,10 +18,25 @@ with contextlib.suppress(*_UNAVAILABLE):
     collect_ignore.clear()
 
 
+def _needs(item, module):
+    if isinstance(item, pytest.DoctestItem):
+        source = "".join(example.source for example in item.dtest.examples)
+    elif module in vars(item.module):
+        return True
+    else:
+        source = inspect.getsource(item.function)
+    return re.search(_MENTIONS[module], source) is not None
+
+
+def pytest_itemcollected(item):
+    if _needs(item, "torch"):
+        item.add_marker("torch")
+
+
 @pytest.fixture(autouse=True)
 def _usual_imports(doctest_namespace, request):
     doctest_namespace["jnp"] = jnp
     if isinstance(request.node, pytest.DoctestItem):
-        for mention, module in _MODULES.items():
-            if any(mention in example.source for example in request.node.dtest.examples):
+        for module in _MENTIONS:
+            if _needs(request.node, module):
                 pytest.importorskip(module, exc_type=_UNAVAILABLE)

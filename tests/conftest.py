@@ -7,7 +7,7 @@ import pytest
 
 import jaxnorm
 from jaxnorm._backends import mosaic, xla
-from tests import modules
+from tests import modules, selection
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -30,6 +30,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # The interpreter runs inside the tests' programs, so it needs a device that they leave idle.
     jax.config.update("jax_num_cpu_devices", 4 + config.getoption("interpret"))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
+def pytest_collection_modifyitems(items):
+    for item in selection.slow(items):
+        item.add_marker("slow")
 
 
 def _available(name, request):
@@ -99,7 +105,7 @@ def lenient():
 
 @pytest.fixture
 def nnx():
-    """Flax 0.12.12's own NNX does not import on JAX 0.12."""
+    """Flax 0.12.12's own NNX does not import on JAX 0.12.2."""
     return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
 
 
