@@ -191,3 +191,22 @@ def test_spectral_norm_of_a_non_finite_kernel_keeps_u(spectral):
     y, u = spectral(np.diag(np.array([1, 1, 1, np.inf], "float32")), U)
     assert np.isnan(y).all()
     np.testing.assert_array_equal(u, U)
+
+
+def test_spectral_norm_leaves_a_bias_that_started_at_zero(api, lenient):
+    x, bias = np.zeros((1, 5), "float32"), normal(2, (2, 4)) / 1000
+    if api == "linen":
+        layer = jaxnorm.SpectralNorm(nn.DenseGeneral((2, 4)))
+        variables = layer.init(KEY, x, update_stats=False)
+        variables |= layer.apply(variables, x, update_stats=True, mutable="batch_stats")[1]
+        variables["params"]["layer_instance"]["bias"] = bias
+        y = layer.apply(variables, x, update_stats=False)
+    else:
+        from flax import nnx
+
+        rngs = nnx.Rngs(0)
+        layer = jaxnorm.nnx.SpectralNorm(nnx.LinearGeneral(5, (2, 4), rngs=rngs), rngs=rngs)
+        layer(x)
+        layer.layer_instance.bias[...] = bias
+        y = layer(x)
+    np.testing.assert_array_equal(y[0], bias)

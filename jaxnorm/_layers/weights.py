@@ -54,18 +54,26 @@ def has_spectrum(layer: Any, kernel: jax.Array) -> bool:
 
 
 def spectral_norm(
-    layer: Any, kernel: jax.Array, u: jax.Array
+    layer: Any, kernel: jax.Array, u: jax.Array, *, is_bias: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The kernel over its largest singular value; then the next u and that value, to be stored."""
+    """The kernel over its largest singular value; then the next u and that value, to be stored.
+
+    A bias can have two axes, as in attention. As in Flax, one that has been zero gets a u of zeros
+    and is left alone from then on. Otherwise its first small update would be blown up to norm 1.
+    """
     wide = promote(kernel, u, jnp.float32)
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(wide)
     magnitude = _magnitude(jax.lax.stop_gradient(matrix))
-    matrix = matrix / magnitude
-    left, right = _power_iteration(layer, *jax.lax.stop_gradient((matrix, u.astype(wide))))
-    sigma = (left @ matrix @ right.conj().T)[0, 0]
-    normalized = (matrix / jnp.where(sigma != 0, sigma, 1)).reshape(kernel.shape)
+    scaled = matrix / magnitude
+    restart = np.zeros(u.shape) if is_bias else np.random.default_rng(0).standard_normal(u.shape)
+    left, right = _power_iteration(
+        layer, *jax.lax.stop_gradient((scaled, u.astype(wide))), restart.astype(wide)
+    )
+    sigma = (left @ scaled @ right.conj().T)[0, 0]
+    found = sigma != 0
+    normalized = jnp.where(found, scaled / jnp.where(found, sigma, 1), matrix).reshape(kernel.shape)
     # A zero or non-finite kernel has no direction to remember.
-    next_u = jnp.where(jnp.isfinite(sigma) & (sigma != 0), right, u.astype(wide))
+    next_u = jnp.where(jnp.isfinite(sigma) & (found | is_bias), right, u.astype(wide))
     stored = wide if jnp.iscomplexobj(kernel) else u.dtype
     return (
         normalized.astype(common.output_dtype(layer, kernel, u)),
@@ -80,20 +88,21 @@ def _magnitude(matrix: jax.Array) -> jax.Array:
     return jnp.where(largest > 0, jnp.clip(largest, tiny, 1 / tiny), 1).astype(matrix.dtype)
 
 
-def _power_iteration(layer: Any, matrix: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _power_iteration(
+    layer: Any, matrix: jax.Array, u: jax.Array, restart: np.ndarray
+) -> tuple[jax.Array, jax.Array]:
     """Unit vectors near the first singular ones, of a matrix whose largest entry is about 1.
 
     The iteration never leaves a u that the matrix maps to 0, or a NaN. Where the squared length of
-    u's image is not above epsilon, it starts again from a fixed random vector.
+    u's image is not above epsilon, it starts again from `restart`.
     """
 
     def unit(rows: jax.Array) -> jax.Array:
         return _unit_norm(layer, rows, (0,), None, matrix.dtype, 0.0)
 
-    fresh = np.random.default_rng(0).standard_normal(u.shape).astype(u.dtype)
     adjoint = matrix.conj().T
     # Both images come from one pass over the matrix.
-    images = unit(jnp.concatenate([u, jnp.zeros_like(u) + fresh])) @ adjoint
+    images = unit(jnp.concatenate([u, jnp.zeros_like(u) + restart])) @ adjoint
     squared_length = jnp.sum(jnp.abs(images[:1]) ** 2)
     epsilon = jnp.asarray(checks.epsilon(layer.epsilon)).astype(squared_length.dtype)
     left = unit(jnp.where(squared_length > epsilon, images[:1], images[1:]))

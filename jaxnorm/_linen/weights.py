@@ -78,7 +78,9 @@ def _spectral_norm(module: Any, path: Any, value: Any, *, update: bool) -> jax.A
         collection, f"{name}/u", jax.random.normal, key, (1, value.shape[-1]), dtype
     )
     sigma = module.variable(collection, f"{name}/sigma", jnp.ones, (), dtype)
-    normalized, *stored = weights.spectral_norm(module, value, u.value)
+    normalized, *stored = weights.spectral_norm(
+        module, value, u.value, is_bias=name.endswith("/bias")
+    )
     if update:
         u.value, sigma.value = stored
     return normalized
@@ -88,7 +90,8 @@ class SpectralNorm(nn.SpectralNorm, _Implemented):
     """`flax.linen.SpectralNorm`, with the same attributes and variables.
 
     The result does not depend on the kernel's magnitude. `epsilon` only decides when the power
-    iteration has lost its direction, as after a zero kernel, and starts again.
+    iteration has lost its direction, as after a zero kernel, and starts again. A `bias` of two or
+    more axes that has been zero is never normalized, as in Flax.
 
     Example:
         >>> layer, x = SpectralNorm(nn.Dense(2), n_steps=20), jnp.eye(3)

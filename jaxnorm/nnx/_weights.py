@@ -99,7 +99,9 @@ class SpectralNorm(nnx.SpectralNorm):
             for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
                 if weights.has_spectrum(self, variable[...]):
                     u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))
-                    values[path], *stored = weights.spectral_norm(self, variable[...], u[...])
+                    values[path], *stored = weights.spectral_norm(
+                        self, variable[...], u[...], is_bias=path[-1] == "bias"
+                    )
                     if update:
                         u[...], sigma[...] = jax.lax.stop_gradient(stored)
         return _with_values(self.layer_instance, values)(x, **kwargs)
