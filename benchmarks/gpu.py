@@ -1,7 +1,7 @@
-"""Tests and times jaxnorm on an NVIDIA GPU, within eight minutes.
+"""Tests and times jaxnorm on an NVIDIA GPU, within fifteen minutes.
 
-The conformance suite runs first, on XLA and on the Mosaic kernels. Then single layers are timed
-beside Flax, PyTorch, torch.compile and a device copy, and blocks of real models beside Flax.
+The conformance suite runs first, on XLA and on the Mosaic kernels. Then whole steps are timed beside
+Flax's, and single layers beside Flax, PyTorch, torch.compile and a device copy.
 Whatever does not fit in the time is named, and makes the exit status 1.
 """
 
@@ -16,7 +16,8 @@ from pathlib import Path
 
 _SUITE = [f"tests/test_{name}.py" for name in ("accuracy", "fused", "functions", "gradients")]
 _SUITE_SECONDS = 230
-_TOTAL_SECONDS = 470
+_STEPS_SECONDS = 400
+_TOTAL_SECONDS = 890
 
 
 def _stage(title: str, arguments: list[str], seconds: float) -> bool:
@@ -48,9 +49,14 @@ def main() -> int:
     if not reduced and not _stage("Device", ["-m", "benchmarks.gpu_times", "--check"], 60):
         return 1
     chosen = ["-k", "test_moments"] if reduced else ["-n", "auto", "-k", "not accelerator"]
-    suite = _stage("Conformance", ["-m", "pytest", "-q", *chosen, *_SUITE], _SUITE_SECONDS)
+    suite = _stage(
+        "Conformance", ["-m", "pytest", "-q", "-m", "", *chosen, *_SUITE], _SUITE_SECONDS
+    )
+    smallest = ["--size", "tiny", "--only", "Masked"] * reduced
+    steps = _stage("Whole steps", ["-m", "benchmarks.gpu_steps", *smallest], _STEPS_SECONDS)
     arguments = ["-m", "benchmarks.gpu_times", *["--reduced"] * reduced]
-    return 0 if _stage("Speed", arguments, end - time.monotonic()) and suite else 1
+    layers = _stage("Single layers", arguments, end - time.monotonic())
+    return 0 if suite and steps and layers else 1
 
 
 if __name__ == "__main__":

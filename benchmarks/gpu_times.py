@@ -1,4 +1,4 @@
-"""The timings of `benchmarks.gpu`.
+"""Times single layers on a GPU, beside Flax, PyTorch and a device copy.
 
 A share is the least that a layer could move (x and y forward; x, dy and dx backward; and a fused
 sum's two arrays) over what a device copy moves in the same time. Backward is the time of both
@@ -11,14 +11,10 @@ import dataclasses
 import jax
 import torch
 
-from benchmarks import cases, jax_contenders, layers, models, steps, timing, torch_contenders
+from benchmarks import cases, jax_contenders, layers, timing, torch_contenders
 from benchmarks.cases import Case
 
-_BLOCKS = {
-    models.Transformer: (32, 512, 1024),
-    models.UNetBlock: (16, 64, 64, 320),
-    models.MLP: (65536, 768),
-}
+_KERNELS = "mosaic" if jax.default_backend() == "gpu" else "numba"
 
 
 def _shrunk(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -29,7 +25,7 @@ def _layer(case: Case, calls: int) -> None:
     arrays = jax_contenders.operands(case)
     forwards = {
         "jaxnorm": jax_contenders.function(case, None),
-        models.KERNELS: jax_contenders.function(case, models.KERNELS),
+        _KERNELS: jax_contenders.function(case, _KERNELS),
         "Flax": jax_contenders.module(case, "linen", False),
     }
     cotangent = jax_contenders.noise(jax.eval_shape(forwards["jaxnorm"], arrays), seed=1)
@@ -57,15 +53,6 @@ def _layer(case: Case, calls: int) -> None:
     timing.row([case, f"copy: {arrays['x'].nbytes * calls / one_pass / 1e9:.0f} GB/s", *[""] * 4])
 
 
-def _blocks(shapes: dict) -> None:
-    styles = {"Flax": "Flax", "jaxnorm": "fused", models.KERNELS: "kernels"}
-    timing.header("Gradient step in float32, ms", *styles)
-    for kind, shape in shapes.items():
-        contenders = {name: kind(style, shape=shape) for name, style in styles.items()}
-        times, _ = steps.measure(contenders, rounds=3)
-        timing.row([f"{kind.__name__} {shape}", *(f"{t * 1e3:.2f}" for t in times.values())])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reduced", action="store_true")
@@ -77,16 +64,13 @@ def main() -> None:
     if options.check:
         return
 
-    chosen, blocks = cases.suites()["gpu"], _BLOCKS
+    chosen = cases.suites()["gpu"]
     if options.reduced:
         chosen = [dataclasses.replace(chosen[0], shape=_shrunk(chosen[0].shape))]
-        blocks = {models.MLP: _shrunk(blocks[models.MLP])}
     titles = "Both passes, ms", "Speed over Flax's", "Share forward", "Share backward"
     timing.header("Case", "Contender", *titles)
     for case in chosen:
         _layer(case, calls=20)
-    print()
-    _blocks(blocks)
 
 
 if __name__ == "__main__":

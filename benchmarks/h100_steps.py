@@ -22,8 +22,7 @@ class Cost(NamedTuple):
 
 
 def compile_step(network: networks.Network, *options) -> jax.stages.Compiled:
-    step, arguments = network.step(*options)
-    types = jax.eval_shape(arguments)
+    step, types = network.step(*options)
     with jax.default_device(h100.devices()[0]):
         return step.lower(*types).compile()
 
@@ -33,25 +32,25 @@ def cost(compiled: jax.stages.Compiled) -> Cost:
     return Cost(sum(moved.values()), compiled.memory_analysis().temp_size_in_bytes, len(moved))
 
 
+def costs(network: networks.Network, size: str, dtype: str, styles, implementation="xla") -> dict:
+    return {s: cost(compile_step(network, size, dtype, s, implementation)) for s in styles}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=networks.SIZES, default="tuned")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--implementation", default="xla")
     options = parser.parse_args()
-    timing.header("GB moved, MB temporary, kernels", *models.STYLES)
+    titles = "No norm", "Flax", "Swapped, over Flax", "Fused, over Flax"
+    timing.header("GB moved, MB temporary, kernels", *titles)
     for network in networks.NETWORKS:
-        costs = {
-            style: cost(
-                compile_step(network, options.size, options.dtype, style, options.implementation)
-            )
-            for style in models.STYLES
-        }
-        cells = [
-            f"{moved / 1e9:.1f}, {memory / 1e6:.0f}, {n}" for moved, memory, n in costs.values()
-        ]
-        ratios = [costs[style].over(costs["Flax"]) for style in ("swapped", "fused")]
-        timing.row([network.name, *cells[:2], *(", ".join(f"{r:.2f}" for r in c) for c in ratios)])
+        none, flax, *ours = costs(
+            network, options.size, options.dtype, models.STYLES, options.implementation
+        ).values()
+        plain = (f"{c.moved / 1e9:.1f}, {c.memory / 1e6:.0f}, {c.kernels}" for c in (none, flax))
+        ratios = (", ".join(f"{ratio:.2f}" for ratio in each.over(flax)) for each in ours)
+        timing.row([network.name, *plain, *ratios])
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ bring each ratio nearer to 1.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxnorm
 from benchmarks import models
@@ -115,7 +117,7 @@ class Network:
     """Of the input: one that jaxnorm was tuned on, one that it was not, and one for a CPU."""
 
     def step(self, size: str, dtype: str, style: str, implementation: str | None = None):
-        """A jitted gradient step, and a function of no arguments that makes its arguments."""
+        """A jitted gradient step, and the types of its arguments."""
         model, shape = Parts(self.body, style, implementation), self.shapes[size]
 
         def step(variables, x, mask):
@@ -126,13 +128,28 @@ class Network:
 
             return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 
-        def arguments():
-            x = jax.random.normal(jax.random.key(0), shape, "float32").astype(dtype)
-            lengths = jnp.linspace(0.5, 1, shape[0]) * shape[1]
-            mask = (jnp.arange(shape[1]) < lengths[:, None])[..., None]
-            return model.init(jax.random.key(1), x, mask), x, mask
+        x, mask = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((*shape[:2], 1), bool)
+        return jax.jit(step), (jax.eval_shape(model.init, jax.random.key(0), x, mask), x, mask)
 
-        return jax.jit(step), arguments
+
+@functools.cache
+def _noise(shape: tuple[int, ...], dtype: np.dtype, std: float) -> jax.Array:
+    values = np.random.default_rng(0).standard_normal(shape, "float32")
+    return jax.device_put((values * np.float32(std)).astype(dtype))
+
+
+def arguments(types: tuple) -> tuple:
+    """Values for a step, which are the same in every style."""
+
+    def variable(path, kind):
+        if path[-1].key == "kernel":
+            return _noise(kind.shape, kind.dtype, math.prod(kind.shape[:-1]) ** -0.5)
+        return jnp.full(kind.shape, path[-1].key.endswith(("scale", "var")), kind.dtype)
+
+    variables, x, _ = types
+    lengths = np.linspace(0.5, 1, x.shape[0]) * x.shape[1]
+    mask = jax.device_put((np.arange(x.shape[1]) < lengths[:, None])[..., None])
+    return jax.tree.map_with_path(variable, variables), _noise(x.shape, x.dtype, 1), mask
 
 
 def _network(name, body, *shapes):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxnorm._backends.elementwise import xp
@@ -15,6 +17,7 @@ Tree = TypeVar("Tree")
 
 _SMALL = 4096
 """Under this many elements, XLA on a CPU adds up to 32 terms of each axis in one long run."""
+_RUN = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +34,9 @@ class Compilation:
 
     def sum(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
         """Sums in stages where one would be inaccurate or slow. The axes are negative."""
-        for stage in self._early_stages(terms, axes):
-            # Without the barrier, XLA would merge the stages again.
-            terms = lax.optimization_barrier(stage(terms))
+        if self.device is not None and axes and isinstance(terms.size, int) and terms.size > 0:
+            small = terms.size < _SMALL
+            terms = (self._in_short_runs if small else self._over_pixels)(terms, axes)
         return terms.sum(axes, keepdims=True)
 
     def sums(
@@ -53,33 +56,41 @@ class Compilation:
             ]
         return jax.tree.unflatten(tree, [self.sum(part, axes) for part in parts])
 
-    def _early_stages(
-        self, terms: jax.Array, axes: Sequence[int]
-    ) -> list[Callable[[jax.Array], jax.Array]]:
-        def over(*axes: int) -> Callable[[jax.Array], jax.Array]:
-            return lambda terms: terms.sum(axes, keepdims=True)
+    def _in_short_runs(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+        """After an outlier, every term of a long run is rounded the same way."""
+        limit = 2 * _RUN
+        while math.prod(terms.shape[axis] for axis in axes) > limit:
+            *others, axis = (axis for axis in axes if terms.shape[axis] > 1)
+            if terms.shape[axis] > _RUN and not self.partitioned:
+                window = [_RUN if each == axis else 1 for each in range(-terms.ndim, 0)]
+                zero = np.zeros((), terms.dtype)
+                terms = lax.reduce_window(terms, zero, lax.add, window, window, "SAME")
+            elif others:
+                terms = _unmerged(terms.sum(axis, keepdims=True))
+            else:
+                break
+            limit = _RUN
+        return terms
 
-        if self.device is None or not isinstance(terms.size, int):
-            return []
-        long = [axis for axis in axes if terms.shape[axis] > 1]
-        if self.device == "cpu" and terms.size < _SMALL:
-            # After an outlier, every term of a long run is rounded the same way.
-            return [over(axis) for axis in long[:0:-1]]
-        # The pixels of each image, as in group and instance norm with channels last.
+    def _over_pixels(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
+        """A first stage within each image, for group and instance norm with channels last."""
         pixels = [axis for index, axis in enumerate(axes) if axis == axes[0] + index]
-        if not pixels or pixels[0] == -terms.ndim or pixels[-1] == -1:
-            return []
+        if pixels[0] == -terms.ndim or pixels[-1] == -1:
+            return terms
         if self.device == "cpu":
-            return [over(*pixels)] if set(long) - set(pixels) else []
+            # With a group's channels in the same stage, the pixels are added in one long run.
+            grouped = len(axes) > len(pixels)
+            return _unmerged(terms.sum(pixels, keepdims=True)) if grouped else terms
         # One stage has too few results to fill a GPU, and XLA then leaves it unfused.
+        before, after = terms.shape[: pixels[0]], terms.shape[pixels[-1] + 1 :]
         length = math.prod(terms.shape[axis] for axis in pixels)
         block = max((k for k in range(16, 257) if length % k == 0 and k < length), default=None)
         if block is None or self.partitioned:
-            return [over(pixels[-1])] if len(pixels) > 1 else []
+            return self.barrier(terms.sum(pixels[-1], keepdims=True)) if pixels[1:] else terms
+        blocks = terms.reshape(*before, length // block, block, *after).sum(len(before) + 1)
+        return self.barrier(blocks).reshape(*before, -1, *[1] * len(pixels[1:]), *after)
 
-        def in_blocks(terms: jax.Array) -> jax.Array:
-            before, after = terms.shape[: pixels[0]], terms.shape[pixels[-1] + 1 :]
-            blocks = terms.reshape(*before, length // block, block, *after).sum(len(before) + 1)
-            return blocks.reshape(*before, length // block, *[1] * (len(pixels) - 1), *after)
 
-        return [in_blocks]
+def _unmerged(sums: jax.Array) -> jax.Array:
+    """The same values. On a CPU this keeps two stages of a sum apart, where a barrier does not."""
+    return jnp.where(sums == 0, 0, sums)
