@@ -1,7 +1,7 @@
 """Tests and times jaxnorm on an NVIDIA GPU, within fifteen minutes.
 
-The conformance suite runs first, on XLA and on the Mosaic kernels. Then whole steps are timed beside
-Flax's, and single layers beside Flax, PyTorch, torch.compile and a device copy.
+The conformance suite runs first, on XLA and on the Mosaic kernels. Then whole steps are timed
+beside Flax's, and single layers beside Flax, PyTorch, torch.compile and a device copy.
 Whatever does not fit in the time is named, and makes the exit status 1.
 """
 

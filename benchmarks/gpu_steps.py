@@ -16,7 +16,7 @@ _CALLS = 4
 
 
 def _check_agreement(name: str, found, expected) -> None:
-    """Styles name their parameters differently, so this compares the loss and the gradient's norm."""
+    """Compares the loss and the gradient's norm, as styles name their parameters differently."""
 
     def summary(results):
         (loss, _), gradients = jax.device_get(results)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ import numpy as np
 import jaxnorm
 from jaxnorm.testing import check_gradients
 
-_TOLERANCE = 1e-6
 _EPSILON = 1e-5
 _ROW = "{:<22}{:<16}{:>8}{:>12}{:>12}  {}"
 
@@ -72,7 +72,12 @@ def _layers() -> list[_Layer]:
     ]
 
 
-def _check(layer: _Layer, modes: Any) -> bool:
+def _tolerance(device_kind: str) -> float:
+    """What docs/accuracy.md promises. Up to v5, a TPU's division is off by up to 2.4e-5."""
+    return 1e-4 if re.match(r"TPU ?v[2-5]", device_kind) else 1e-6
+
+
+def _check(layer: _Layer, modes: Any, tolerance: float) -> bool:
     random = np.random.default_rng(0)
     x, vector = random.standard_normal((2, 12, 40), "float32"), 1 + random.random(40, "float32")
     run = jax.jit(layer.run)
@@ -87,7 +92,7 @@ def _check(layer: _Layer, modes: Any) -> bool:
     by_order = [
         max((c.error for c in report.checks if c.order == n), default=np.nan) for n in (1, 2)
     ]
-    verdict = report.verdict if np.max(errors) <= _TOLERANCE else "fail"
+    verdict = report.verdict if np.max(errors) <= tolerance else "fail"
     used = {choice.implementation for choice in jaxnorm.which_implementation(run, x, vector)}
     figures = (f"{error:.0e}" for error in (np.max(errors), *by_order))
     print(_ROW.format(layer.name, ", ".join(sorted(used)), *figures, verdict), flush=True)
@@ -102,8 +107,11 @@ def main(arguments: list[str] | None = None) -> int:
         "--forward-mode", action="store_true", help="check it too, which takes longer"
     )
     modes = ("fwd", "rev") if parser.parse_args(arguments).forward_mode else ("rev",)
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Relative errors in float32:\n")
+    device = jax.devices()[0].device_kind
+    tolerance = _tolerance(device)
+    print(f"JAX {jax.__version__} on {device}, where values are held to {tolerance:.0e}.")
+    print("Relative errors in float32:\n")
     print(_ROW.format("Layer", "Implementation", "Value", "1st order", "2nd order", "Verdict"))
-    passed = [_check(layer, modes) for layer in _layers()]
+    passed = [_check(layer, modes, tolerance) for layer in _layers()]
     print(f"\n{sum(passed)} of {len(passed)} layers pass.")
     return 0 if all(passed) else 1

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import textwrap
 
 import flax.linen as nn
@@ -23,11 +24,39 @@ def _for_an_h100(code):
     """The value that the code leaves in `found`. The compiler needs a process with no GPU."""
     lines = [
         "import dataclasses, functools, json, jax, jaxnorm",
-        "from benchmarks import h100, h100_kernels, jax_contenders",
+        "from benchmarks import h100, h100_kernels, h100_steps, jax_contenders, networks",
         textwrap.dedent(code),
         "print(json.dumps(found))",
     ]
     return json.loads(run_python("\n".join(lines)))
+
+
+# Swapped, then fused: the most bytes, over Flax's.
+STEPS = {
+    "RMS decoder": (1.02, 1.02),
+    "ViT": (1.02, 1.02),
+    "Basic ResNet": (1.02, 0.96),
+    "Bottleneck ResNet": (1.02, 0.96),
+    "U-Net": (1.02, 0.87),
+    "Masked sequences": (1.02, 1.02),
+}
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", STEPS)
+def test_whole_steps_cost_no_more_than_flaxs(name):
+    swapped, fused = _for_an_h100(f"""
+        (network,) = (each for each in networks.NETWORKS if each.name == {name!r})
+        styles = "Flax", "swapped", "fused"
+        flax, *ours = h100_steps.costs(network, "tuned", "bfloat16", styles).values()
+        found = [each.over(flax) for each in ours]
+    """)
+    for (moved, _, kernels), limit in zip((swapped, fused), STEPS[name], strict=True):
+        assert moved <= limit
+        assert kernels <= 1.15
+    assert swapped[1] <= 1.02
+    # In that network's last block, XLA keeps the unfused gradient as booleans: half an array less.
+    assert fused[1] <= swapped[1] + (0.03 if name == "Basic ResNet" else 0.001)
 
 
 @needs_compiler
@@ -41,7 +70,7 @@ def test_passes_over_an_h100s_memory():
 
 @needs_compiler
 def test_fused_forms_pass_no_wide_intermediate_through_memory():
-    """Each is at its floor, but for a sample of x and vectors of statistics."""
+    """Each is at its floor, but for vectors of statistics."""
     passes = _for_an_h100("""
         cases = h100.FURTHER_CASES[:4]
         found = [h100.passes(case, jax_contenders.function(case, None)) for case in cases]
@@ -81,6 +110,24 @@ def test_the_kernels_compile_for_awkward_calls():
         found = [len(h100_kernels.report(case).registers) for case in cases]
     """)
     assert kernels == [2, 2, 2, 2, 2, 4]
+
+
+@needs_compiler
+@pytest.mark.parametrize("card", ["A100", "L4", "T4"])
+def test_the_kernels_compile_for_older_cards(card):
+    kernels = _for_an_h100(f"""
+        cases = [
+            h100.case("layer", (4, 16, 768), mask=True),
+            h100.case("group", (2, 16, 16, 64), activation="silu"),
+            dataclasses.replace(h100.case("l2", (1, 300)), dtype="float32", out_dtype="float32"),
+        ]
+        functions = [jax_contenders.function(case, "mosaic") for case in cases]
+        found = [
+            h100.compile_step(function, case.operand_types(), {card!r}).count('"mosaic_gpu')
+            for case, function in zip(cases, functions)
+        ]
+    """)
+    assert kernels == [2, 4, 2]
 
 
 @needs_compiler
@@ -131,6 +178,15 @@ def test_every_function_lowers(platform):
         return results, jax.grad(rest, (0, 1))(x, vector)
 
     _assert_plain_xla(platform, step, jnp.ones((256, 128)), jnp.ones(128))
+
+
+@pytest.mark.parametrize("activation", ["silu", "tanh", "elu"])
+def test_a_tpu_is_asked_for_its_accurate_functions(activation):
+    step = jax.value_and_grad(lambda x: jaxnorm.layer_norm(x, activation=activation).sum())
+    text = jax.jit(step).trace(jnp.ones((8, 128))).lower(lowering_platforms=("tpu",)).as_text()
+    lines = re.findall(r"stablehlo\.(?:exponential|tanh|logistic).*", text)
+    assert lines
+    assert all("HIGHEST" in line for line in lines)
 
 
 X = jnp.ones((8, 6, 32))
