@@ -17,8 +17,11 @@ from tests.support import (
     MAIN,
     RMS,
     assert_close,
+    batch_norm,
+    error,
     in_float64,
     normal,
+    textbook,
     with_gradients,
 )
 
@@ -159,6 +162,80 @@ def test_statistics_with_no_member_normalize_to_zero(layout, form):
     np.testing.assert_array_equal(found["y"], np.broadcast_to(arrays["bias"], layout.shape))
     assert not found["x"].any()
     assert not found["scale"].any()
+
+
+# By default, the first goes to XLA and the second to a kernel.
+either_size = pytest.mark.parametrize("shape", [(7, 64), (33, 64)], ids=str)
+
+
+@either_size
+@pytest.mark.parametrize("byte", [2, 128, 255])
+def test_any_byte_but_zero_is_true_in_a_mask(shape, byte, implementation):
+    x, dy, mask = normal(0, shape), normal(1, shape), normal(2, shape) > -1
+
+    @jax.jit
+    def run(mask):
+        call = functools.partial(batch_norm, mask=mask, implementation=implementation)
+        return with_gradients(call, {"x": x}, dy)
+
+    for flags in (mask, np.ones(shape, bool)):
+        chex.assert_trees_all_equal(run((flags * byte).astype("uint8").view(bool)), run(flags))
+
+
+@either_size
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+def test_a_closed_gate_stops_an_infinite_cotangent(shape, activation, implementation):
+    def gradient(norm, x):
+        return jax.jit(jax.grad(lambda x: jnp.sqrt(norm(x, activation=activation)).sum()))(x)
+
+    # Clear of the kink, near which the root would magnify rounding.
+    x = np.resize(np.array([-1, 1], "float32"), shape[0])[:, None] + normal(0, shape) / 10
+    ours = functools.partial(batch_norm, implementation=implementation)
+    expected = in_float64(functools.partial(gradient, functools.partial(textbook, axes=0)), x)
+    assert np.isfinite(expected).all()
+    # The terms of dx cancel, and are of size 1.
+    assert error(gradient(ours, x), expected, size=1) <= 1e-6
+
+
+@either_size
+def test_the_gradient_of_a_saturated_tanh(shape, implementation):
+    bias = np.resize(np.array([6, -6, 3, 9, -20, 0], "float32"), shape[1])
+    arrays = {"x": normal(0, shape), "scale": np.zeros_like(bias), "bias": bias}
+    dy = np.ones(shape, "float32")
+    found = _run(jaxnorm.layer_norm, arrays, dy, activation="tanh", implementation=implementation)
+    slope = np.cosh(bias.astype("float64")) ** -2
+    np.testing.assert_allclose(found["bias"], shape[0] * slope, rtol=1e-6)
+    xhat = in_float64(functools.partial(textbook, axes=1), arrays["x"])
+    assert_close(found["scale"] / slope, xhat.sum(0))
+
+
+@either_size
+@pytest.mark.parametrize("activation", [None, "tanh", "silu", "gelu"])
+def test_a_non_finite_masked_residual_counts_as_zero(shape, activation, implementation):
+    mask, dy = normal(2, shape) > -1, normal(3, shape)
+    garbage = np.resize(np.array([np.nan, np.inf, -np.inf], "float32"), shape)
+    clean = {"x": normal(0, shape), "residual": normal(1, shape)}
+    spoiled = {name: np.where(mask, array, garbage) for name, array in clean.items()}
+    options = {"mask": mask, "activation": activation, "implementation": implementation}
+
+    def reference(x, residual):
+        z = jnp.where(mask, textbook(x, axes=1, mask=mask, residual=residual), 0)
+        return z if activation is None else getattr(jax.nn, activation)(z)
+
+    expected = in_float64(functools.partial(_run, reference), clean, dy)
+    assert_close(_run(jaxnorm.layer_norm, spoiled, dy, **options), expected)
+
+
+@either_size
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_padding_with_the_lowest_float_gives_a_finite_output(shape, activation, implementation):
+    mask, lowest = normal(2, shape) > -1, np.finfo("float32").min
+    x, residual = (np.where(mask, 3 * normal(seed, shape), lowest) for seed in (0, 1))
+    options = {"mask": mask, "activation": activation, "implementation": implementation}
+    arrays = {"x": x, "residual": residual, "scale": np.full(shape[1], 9, "float32")}
+    found = _run(jaxnorm.layer_norm, arrays, np.ones(shape, "float32"), **options)
+    chex.assert_tree_all_finite(found)
+    assert not np.asarray(found["y"])[~mask].any()
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "elu"])

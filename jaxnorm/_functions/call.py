@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxnorm._autodiff.devices import merge_and_pool
 from jaxnorm._autodiff.solve import solve
+from jaxnorm._backends.elementwise import xp
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions import checks, renormalization
+from jaxnorm._maths import formulas
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.problem import Arrays, Devices, Implementation, Problem, Spread, Summary
 
@@ -180,7 +182,9 @@ def _operands(
         elif name != "x":
             arrays[name] = checks.per_feature(name, array, shape, geometry.features)
     if mask is not None:
-        arrays["mask"] = checks.per_element("mask", mask.astype(bool), shape)
+        arrays["mask"] = checks.per_element("mask", _as_flags(mask), shape)
+        if "residual" in arrays:
+            arrays["residual"] = _stop_padding_gradient(arrays["residual"], arrays["mask"])
     if zero_centered and "scale" in arrays:
         arrays["scale"] = arrays["scale"].astype(compute) + 1
     if "mean" not in arrays:
@@ -189,6 +193,17 @@ def _operands(
     var = arrays.pop("var").real.astype(jnp.finfo(compute).dtype)
     mean, var = jnp.broadcast_arrays(mean, var)
     return Arrays(**arrays, summary=Summary(shift=mean, var=var))
+
+
+def _as_flags(mask: jax.Array) -> jax.Array:
+    """True is any byte but 0 to NumPy, while XLA's `select` reads only the lowest bit."""
+    return mask.astype(bool).astype(jnp.uint8) != 0
+
+
+def _stop_padding_gradient(residual: jax.Array, mask: jax.Array) -> jax.Array:
+    """The same values, with no gradient for those that the formulas will count as 0."""
+    live = formulas.live_residual(xp, mask, residual)
+    return jnp.where(live, residual, jax.lax.stop_gradient(residual))
 
 
 def _spread_over(x: jax.Array, array: jax.Array) -> jax.Array:

@@ -17,7 +17,8 @@ d(mean)/dx = w and d(var)/dx = 2 w xhat / rstd:
     slope  = w * (2 dvar / rstd - rstd * sum(g * xhat))
 
 Without centring there is no offset. With fixed statistics there is neither. A masked element has
-the first term only. No power of rstd appears, so nothing overflows that the result does not.
+the first term only, and its xhat and its residual count as 0 where they are not finite. No power of
+rstd appears, so nothing overflows that the result does not.
 
 All of this is plain arithmetic on `xp`, a back end's namespace of element-wise functions, so that
 XLA and the kernels run the same lines. A back end adds the sums and the loops.
@@ -54,13 +55,19 @@ def _standardize(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
     return keep(xp, live, centered) * rstd, live
 
 
-def _preactivation(arrays: Arrays, xhat: Value) -> Value:
-    return plus(plus(times(xhat, arrays.scale), arrays.bias), arrays.residual)
+def live_residual(xp: Any, mask: Value, residual: Value) -> Value:
+    """Where the residual is added: everywhere but at non-finite masked elements."""
+    return None if mask is None or residual is None else mask | xp.isfinite(residual)
+
+
+def _preactivation(xp: Any, arrays: Arrays, xhat: Value) -> Value:
+    residual = keep(xp, live_residual(xp, arrays.mask, arrays.residual), arrays.residual)
+    return plus(plus(times(xhat, arrays.scale), arrays.bias), residual)
 
 
 def output(xp: Any, problem: Problem, arrays: Arrays) -> Value:
     """y."""
-    z = _preactivation(arrays, _standardize(xp, arrays)[0])
+    z = _preactivation(xp, arrays, _standardize(xp, arrays)[0])
     return z if problem.activation is None else problem.activation(xp, z)[0]
 
 
@@ -80,7 +87,7 @@ def pull_back(xp: Any, problem: Problem, arrays: Arrays) -> Pulled:
     if dz is None:
         return Pulled(xhat)
     if problem.activation is not None:
-        dz = dz * problem.activation(xp, _preactivation(arrays, xhat))[1]
+        dz = problem.activation(xp, _preactivation(xp, arrays, xhat))[1](dz)
     return Pulled(xhat, dz, keep(xp, live, dz))
 
 

@@ -86,7 +86,8 @@ class Buffer:
 
         value = _whole_or_part(count, whole, part)
         if self.dtype == "bool":
-            return value > 0
+            # Any byte but 0 is true. Pillow's is 255, which a signed comparison takes for -1.
+            return value.emit("icmp_unsigned", "!=", value, value.constant(0))
         if self.dtype == "bfloat16":
             bits = value.emit("zext", value, value.shaped(INT32)) << 16
             return value.emit("bitcast", bits, value.shaped(FLOAT))
