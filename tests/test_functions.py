@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from tests.support import assert_close, implementations_in, normal, run_python
+from tests.support import assert_close, implementations_in, normal, run_python, with_gradients
 
 X, VECTOR = normal(0, (2, 3, 4)), np.ones(4, "float32")
 
@@ -31,6 +31,83 @@ def test_l2_normalize_of_a_zero_or_short_vector(implementation):
     assert not jax.jacrev(run)(jnp.zeros(3)).any()
     assert_close(run(jnp.array([3.0, 4.0]), epsilon=10), np.array([0.3, 0.4]))
     assert_close(jax.grad(lambda x: run(x, epsilon=10).sum())(jnp.zeros(2)), np.full(2, 0.1))
+
+
+@pytest.mark.parametrize("size", [400, 1600])
+@pytest.mark.parametrize("magnitude", [1e-307, 1e-160, 1e160, 1e306])
+def test_l2_normalize_of_extreme_float64(size, magnitude, implementation, float64):
+    y = jaxnorm.l2_normalize(np.full(size, magnitude), implementation=implementation)
+    np.testing.assert_allclose(y, size**-0.5, rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    [
+        ("layer_norm", (21, 40), 1),
+        ("rms_norm", (21, 40), 1),
+        ("layer_norm", (21, 20), 1),
+        ("batch_norm", (40, 21), 0),
+        ("layer_norm", (3, 40000), 1),
+    ],
+)
+def test_float64_with_no_epsilon_is_the_same_at_any_magnitude(
+    name, shape, axis, implementation, float64
+):
+    """Each statistic has a magnitude of its own: a power of two, so that scaling is exact."""
+
+    @jax.jit
+    def run(x):
+        def call(x):
+            y = getattr(jaxnorm, name)(x, epsilon=0.0, implementation=implementation)
+            return y[0] if name == "batch_norm" else y
+
+        return with_gradients(call, {"x": x}, normal(1, shape, "float64"))
+
+    powers = np.resize([-530, 0, 950, -900, -300, 300, 511], shape[1 - axis])
+    factors = np.expand_dims(2.0**powers, axis)
+    for mean in (0, 1e9):
+        x = normal(0, shape, "float64") + mean
+        found, expected = run(x * factors), run(x)
+        assert_close(found["y"], expected["y"], 1e-13)
+        if not mean or name != "rms_norm":
+            assert_close(found["x"] * factors, expected["x"], 1e-13)
+
+
+def test_extreme_float64_beside_an_epsilon(implementation, float64):
+    x = np.stack([np.full(600, 2.0**700), normal(0, 600, "float64") * 1e-200])
+    dy = normal(1, x.shape, "float64")
+    call = functools.partial(jaxnorm.layer_norm, epsilon=0.25, implementation=implementation)
+    found = with_gradients(call, {"x": x}, dy)
+    assert_close(found["y"], 2 * (x - x.mean(1, keepdims=True)), 1e-13)
+    assert_close(found["x"], 2 * (dy - dy.mean(1, keepdims=True)), 1e-13)
+
+
+def test_moments_of_extreme_float64(implementation, float64):
+    x = normal(0, (2, 600), "float64") + 3
+    factors = np.array([1.0, 1e150])
+    mean, var, _ = jaxnorm.moments(x * factors[:, None], 1, implementation=implementation)
+    np.testing.assert_allclose(mean, x.mean(1) * factors, rtol=1e-13)
+    np.testing.assert_allclose(var, x.var(1) * factors**2, rtol=1e-13)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("rows", [4, 40])
+def test_a_first_layer_has_no_residual_to_add(name, rows, implementation):
+    x, scale = normal(0, (rows, 64), "bfloat16"), normal(1, 64)
+    y, total = getattr(jaxnorm, f"add_{name}")(x, None, scale, implementation=implementation)
+    assert isinstance(total, jax.Array) and total.dtype == x.dtype
+    np.testing.assert_array_equal(total, x)
+    np.testing.assert_array_equal(
+        y, getattr(jaxnorm, name)(x, scale, implementation=implementation)
+    )
+
+
+def test_swish_is_silu():
+    swish, silu = (
+        jax.make_jaxpr(functools.partial(jaxnorm.rms_norm, activation=name))(X)
+        for name in ("swish", "silu")
+    )
+    assert str(swish) == str(silu)
 
 
 def test_normalize_broadcasts_all_five(implementation):

@@ -45,6 +45,24 @@ FUNCTIONS = {
     "eps in batch norm": (lambda: jaxnorm.batch_norm(TOKENS, eps=1e-6), "Pass it as epsilon."),
     "weight": (lambda: jaxnorm.instance_norm(IMAGES, weight=np.ones(8)), "Pass it as scale."),
     "axis": (lambda: jaxnorm.layer_norm(TOKENS, axis=1), "such as reduction_axes"),
+    "training": (
+        lambda: jaxnorm.batch_norm(TOKENS, training=True),
+        "to train, call batch_norm(x), and to test, batch_norm_inference(x, mean, var).",
+    ),
+    "a layer's mode": (
+        lambda: jaxnorm.layer_norm(TOKENS, use_running_average=False),
+        "layer_norm is the same in training and in testing.",
+    ),
+    "affine": (
+        lambda: jaxnorm.group_norm(IMAGES, num_groups=2, affine=False),
+        "scale and bias are applied if you pass them.",
+    ),
+    "axis in batch norm": (lambda: jaxnorm.batch_norm(TOKENS, axis=1), "such as feature_axes."),
+    "dim": (lambda: jaxnorm.l2_normalize(TOKENS, dim=1), "such as axis."),
+    "eps where there is none": (
+        lambda: jaxnorm.normalize(TOKENS, 0.0, 1.0, eps=1e-6),
+        "normalize has no epsilon: leave it out.",
+    ),
     "no epsilon": (lambda: jaxnorm.rms_norm(TOKENS, epsilon=None), "A usual value is 1e-5."),
     "None for all axes": (lambda: jaxnorm.moments(TOKENS, None), "pass (0, 1, 2)."),
     "a result left packed": (

@@ -20,6 +20,8 @@ def parse(value: Any) -> tuple[Activation | None, Callable[[jax.Array], jax.Arra
         name = next((name for name in FORMULAS if getattr(jax.nn, name) is value), None)
         return (None, value) if name is None else parse(name)
     match value:
+        case "swish":
+            return parse("silu")
         case str(name) if name in FORMULAS:
             return Activation(name, DEFAULT_PARAMETERS.get(name, 0.0)), None
         case (str(name), numbers.Real() as parameter) if name in DEFAULT_PARAMETERS:

@@ -8,10 +8,11 @@ from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.activation import ActivationLike
 from jaxnorm._functions.call import Geometry, Moments, call
 from jaxnorm._functions.checks import Axes, AxisName, Groups
+from jaxnorm._functions.keywords import advise_on_keywords
 from jaxnorm._maths.problem import Implementation
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -45,10 +46,10 @@ def batch_norm(
             still gets an output, and a non-finite one normalizes to 0.
         axis_name: Axes of `pmap`, `shard_map` or `vmap` to pool the statistics over, by count.
         axis_index_groups: Groups of indices along `axis_name` that pool separately.
-        residual: Added before the activation.
-        activation: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu" or "gelu", the
-            same function from `jax.nn`, or a pair such as `("leaky_relu", 0.2)`. These are fused.
-            Any other function is applied afterwards.
+        residual: Added before the activation. Where it is masked and not finite, it counts as 0.
+        activation: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu" (or "swish") or
+            "gelu", the same function from `jax.nn`, or a pair such as `("leaky_relu", 0.2)`. These
+            are fused. Any other function is applied afterwards.
         zero_centered_scale: Multiply by `1 + scale`, added in float32.
         dtype: The dtype of y, which is rounded once. By default, that of x.
         implementation: "xla", "numba" (CPU kernels), "mosaic" (GPU kernels) or "autodiff" (plain
@@ -83,7 +84,7 @@ def batch_norm(
     return results.y, results.moments
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def batch_norm_inference(
     x: ArrayLike,
     mean: ArrayLike,
@@ -102,7 +103,7 @@ def batch_norm_inference(
 ) -> jax.Array:
     """`batch_norm` with a given mean and variance, shaped as `scale` may be.
 
-    With no statistics to take, `mask` only makes non-finite masked elements normalize to 0.
+    With no statistics to take, `mask` only makes non-finite masked elements count as 0.
 
     Example:
         >>> print(batch_norm_inference(jnp.array([[7.0]]), jnp.ones(1), jnp.full(1, 4), epsilon=0))
@@ -128,7 +129,7 @@ def batch_norm_inference(
     return results.y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def normalize(
     x: ArrayLike,
     mean: ArrayLike,
@@ -173,7 +174,7 @@ def normalize(
     return results.y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def moments(
     x: ArrayLike,
     axes: Axes,

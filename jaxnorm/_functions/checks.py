@@ -1,12 +1,11 @@
 """Checks of arguments. Each error gives the rule, what was received and the likely fix."""
 
 import contextlib
-import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -18,23 +17,6 @@ Axes: TypeAlias = int | Sequence[int]
 AxisName: TypeAlias = Hashable | Sequence[Hashable]
 Groups: TypeAlias = Sequence[Sequence[int]] | None
 Shape: TypeAlias = tuple[int, ...]
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-_FOREIGN_KEYWORDS = {
-    ("eps",): "Pass it as epsilon.",
-    ("weight", "gamma"): "Pass it as scale.",
-    ("beta",): "Pass it as bias.",
-    ("affine", "elementwise_affine"): "Pass use_scale and use_bias.",
-    ("train", "training", "is_training"): "Pass use_running_average=False to train, True to test.",
-    ("axis", "dim"): "Use the name in the signature, such as reduction_axes or feature_axes.",
-    ("normalized_shape", "num_channels", "num_features", "features"): (
-        "Functions and linen layers read the width from x: leave it out. The layers in "
-        "jaxnorm.nnx take it as their first argument."
-    ),
-    ("rngs",): "The layers that take rngs are in jaxnorm.nnx. A linen layer gets a key in init.",
-}
 
 
 class InputError(ValueError):
@@ -57,22 +39,6 @@ def blame(layer: str) -> Iterator[None]:
     except InputError as error:
         error.args = (f"{layer}: {error.complaint}",)
         raise
-
-
-def advise_on_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Adds our spelling to Python's complaint about another library's keyword."""
-
-    @functools.wraps(function)
-    def advised(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        try:
-            return function(*args, **keywords)
-        except TypeError as error:
-            for names, advice in _FOREIGN_KEYWORDS.items():
-                if any(f"unexpected keyword argument {name!r}" in str(error) for name in names):
-                    error.add_note(advice)
-            raise
-
-    return advised
 
 
 def array(name: str, value: Any) -> Any:

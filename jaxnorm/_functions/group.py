@@ -7,10 +7,11 @@ from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.activation import ActivationLike
 from jaxnorm._functions.call import Geometry, call
 from jaxnorm._functions.checks import Axes, AxisName, Groups
+from jaxnorm._functions.keywords import advise_on_keywords
 from jaxnorm._maths.problem import Implementation
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -64,7 +65,7 @@ def group_norm(
     return results.y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def instance_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -111,7 +112,7 @@ def instance_norm(
     return results.y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def l2_normalize(
     x: ArrayLike,
     axis: Axes = -1,

@@ -3,16 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._functions import checks, geometry
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.call import Results, call
+from jaxnorm._functions.call import Results, call, promote
 from jaxnorm._functions.checks import Axes, AxisName, Groups
+from jaxnorm._functions.keywords import advise_on_keywords
 from jaxnorm._maths.problem import Implementation, Spread
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -44,7 +46,7 @@ def layer_norm(
     return _normalize("layer_norm", "variance", add_first=False, **locals()).y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -72,10 +74,10 @@ def rms_norm(
     return _normalize("rms_norm", "mean_square", add_first=False, **locals()).y
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def add_layer_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
@@ -92,6 +94,8 @@ def add_layer_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """`(layer_norm(x + residual), x + residual)` in one pass, as in a pre-norm transformer.
 
+    A first layer, which has no residual yet, passes None and gets the norm of x, and x.
+
     Example:
         >>> y, total = add_layer_norm(jnp.array([0.0, 6.0]), jnp.ones(2))
         >>> with jnp.printoptions(precision=3):
@@ -102,10 +106,10 @@ def add_layer_norm(
     return results.y, results.total
 
 
-@checks.advise_on_keywords
+@advise_on_keywords
 def add_rms_norm(
     x: ArrayLike,
-    residual: ArrayLike,
+    residual: ArrayLike | None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
@@ -121,6 +125,8 @@ def add_rms_norm(
     implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`(rms_norm(x + residual), x + residual)` in one pass, as in a pre-norm transformer.
+
+    A first layer, which has no residual yet, passes None and gets the norm of x, and x.
 
     Example:
         >>> y, total = add_rms_norm(jnp.array([0.0, 6.0]), jnp.ones(2))
@@ -147,6 +153,9 @@ def _normalize(
         shape = (x := checks.array("x", x)).shape
         checks.not_normalized_shape(keywords["scale"], shape)
         layout = geometry.layer(name, spread, shape, reduction_axes, feature_axes)
-        if add_first:
-            keywords["skip"] = checks.array("residual", keywords.pop("residual"))
-        return call(layout, x=x, **keywords)
+        if not add_first:
+            return call(layout, x=x, **keywords)
+        skip = keywords.pop("residual")
+        if skip is None:
+            return call(layout, x=x, **keywords)._replace(total=jnp.asarray(x, promote(x)))
+        return call(layout, x=x, skip=checks.array("residual", skip), **keywords)

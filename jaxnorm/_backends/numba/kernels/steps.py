@@ -5,6 +5,7 @@ statistic, and emit results element by element. A variant leaves out the phases 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,10 @@ from jaxnorm._backends.numba.kernels.memory import Buffer
 from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, choose, repeat
 from jaxnorm._backends.numba.sizes import LANES, Variant
 from jaxnorm._maths import formulas, moments
-from jaxnorm._maths.problem import Arrays, Summary
+from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary
+
+_FAR_UNIT = 2.0**600
+"""Data whose sum of squares is above this is divided by it; below its inverse, multiplied."""
 
 
 @jax.tree_util.register_dataclass
@@ -105,10 +109,22 @@ class Context(NamedTuple):
     """Where gradients of parameters that vary along the sweep are summed, relative to x."""
 
 
-def _second_pivot(call: Call, at: Value, count: Any) -> Value:
-    """Lanes that were fine repeat their first attempt, so no statistic depends on another."""
-    first = call.load(call.results.statistics, at, count)
-    return lanes.where(first.weight < 0, first.pivot, 0.0)
+def _origin(call: Call, at: Value, count: Any, attempt: Value) -> Statistics:
+    """The pivot that an attempt sums about and, in float64 only, its 1 / unit in place of rstd.
+
+    Lanes that were fine repeat their first attempt, so no statistic depends on another.
+    """
+    stored = call.load(call.results.statistics, at, count)
+
+    def pick(requested: Value, usual: float) -> Value:
+        return choose(
+            attempt > 0,
+            lambda: lanes.where(stored.weight < 0, requested, usual),
+            lambda: requested.constant(usual),
+        )
+
+    pivot = None if stored.pivot is None else pick(stored.pivot, 0.0)
+    return Statistics(pivot, rstd=pick(stored.rstd, 1.0) if call.compute == DOUBLE else None)
 
 
 def constants(
@@ -116,14 +132,9 @@ def constants(
 ) -> Arrays:
     """Loads statistics and parameters. `attempt` is `None` for one that emits."""
     inputs, results = call.inputs, call.results
+    if call.measures and attempt is not None:
+        return Arrays(statistics=_origin(call, statistic, count, attempt))
     statistics = call.load(inputs.statistics or results.statistics, statistic, count)
-    if call.measures and attempt is not None and statistics.pivot is not None:
-        pivot = choose(
-            attempt > 0,
-            lambda: _second_pivot(call, statistic, count),
-            lambda: statistics.pivot.constant(0),
-        )
-        statistics = statistics._replace(pivot=pivot)
     sums = None
     if attempt is None and not call.variant.problem.fixed:
         sums = call.load(inputs.sums or results.sums, statistic, count)
@@ -142,7 +153,10 @@ def _elements(call: Call, at: Value, count: Any, context: Context) -> Arrays:
 
 
 class Powers(NamedTuple):
-    """Sums of d^0, d^1 and d^2, where d = x - pivot, in float64: no float32 overflows there."""
+    """Sums of d^0, d^1 and d^2, where d = (x - pivot) / unit, in float64.
+
+    No square of a float32 overflows or underflows there, so only float64 input has a unit.
+    """
 
     count: Any
     first: Any
@@ -174,9 +188,9 @@ def _powers(call: Call, at: Value, count: Any, context: Context) -> Powers:
         x, skip = call.load((call.inputs.x, call.inputs.skip), at, count)
         call.results.total.store(at, count, x + skip)
     arrays = _elements(call, at, count, context)
-    pivot = arrays.statistics.pivot
+    pivot, per_unit = arrays.statistics.pivot, arrays.statistics.rstd
     deviation = formulas.keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
-    deviation = lanes.convert(deviation, DOUBLE)
+    deviation = formulas.times(lanes.convert(deviation, DOUBLE), per_unit)
     return Powers(
         formulas.keep(xp, arrays.mask, deviation.constant(1)), deviation, deviation * deviation
     )
@@ -257,8 +271,9 @@ def emit(call: Call, start: Value, length: Value, context: Context) -> None:
 def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt: Value) -> Any:
     """Stores what a statistic's totals imply, and tells whether they must be gathered again.
 
-    The first attempt sums about 0. Where the mean turns out so far from 0 that the variance would
-    lose its digits, the second sums about that mean. A negative weight asks for it.
+    The first attempt sums about 0, in a unit of 1. Where the mean turns out so far from 0 that the
+    variance would lose its digits, or float64 squares leave their range, the second sums about that
+    mean, in a unit that fits. A negative weight asks for it.
     """
     problem, results = call.variant.problem, call.results
     if not call.measures:
@@ -266,20 +281,53 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
         return False
     members = size.emit("sitofp", size, DOUBLE).spread(totals.second)
     members = members if totals.count is None else totals.count
+    epsilon = lanes.convert(call.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
     shift, var = moments.central_moments(xp, members, totals.first, totals.second)
-    pivot: Any = None
-    again: Any = False
+    origin = _origin(call, at, count, attempt)
+    pivot = unit = retry = None
     if shift is not None:
-        far = (shift * shift > var * (16 if call.compute == DOUBLE else 1024)) & (attempt == 0)
-        again = lanes.any_lane(far)
-        before = lanes.convert(constants(call, at, None, count, attempt).statistics.pivot, DOUBLE)
+        retry = shift * shift > var * (16 if call.compute == DOUBLE else 1024)
+    if call.compute == DOUBLE:
+        shift = None if shift is None else shift / origin.rstd
+        # Constant data needs no unit, and a large one would turn epsilon into 0.
+        unit = lanes.where(var == 0, 1.0, 1 / origin.rstd)
+    if shift is not None:
+        before = lanes.convert(origin.pivot, DOUBLE)
         pivot = lanes.convert(lanes.convert(before + shift, call.compute), DOUBLE)
         shift = (before - pivot) + shift
-    epsilon = lanes.convert(call.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
-    summary = Summary(pivot, shift, None, var, members)
+    summary = Summary(pivot, shift, unit, var, members)
     statistics = moments.standardizer(xp, problem, summary, epsilon)
-    if shift is not None:
-        statistics = statistics._replace(weight=lanes.where(far, -1.0, statistics.weight))
+    store(results.summary, at, count, _with_unit(problem, summary, epsilon))
+
+    per_unit = None
+    if call.compute == DOUBLE:
+        per_unit = _inverse_unit(problem, totals.second, epsilon)
+        extreme = (per_unit < 1) | (per_unit > 1)
+        retry = extreme if retry is None else retry | extreme
+    if retry is None:
+        store(results.statistics, at, count, statistics)
+        return False
+    retry = retry & (attempt == 0) & memory.first_lanes(count)
+    statistics = statistics._replace(
+        weight=lanes.where(retry, -1.0, statistics.weight),
+        rstd=statistics.rstd if per_unit is None else lanes.where(retry, per_unit, statistics.rstd),
+    )
     store(results.statistics, at, count, statistics)
-    store(results.summary, at, count, moments.with_unit(xp, problem, summary, epsilon))
-    return again
+    return lanes.any_lane(retry)
+
+
+def _inverse_unit(problem: Problem, squares: Value, epsilon: Value) -> Value:
+    """1 / unit for a second attempt: 1, unless the first one's float64 squares were extreme."""
+    floor = epsilon * epsilon if problem.spread == "norm" else epsilon
+    # Squares that underflow do no harm beside a larger epsilon.
+    tiny = squares + floor < 1 / _FAR_UNIT
+    usual = lanes.where(tiny, _FAR_UNIT, squares.constant(1))
+    return lanes.where(squares > _FAR_UNIT, 1 / _FAR_UNIT, usual)
+
+
+def _with_unit(problem: Problem, summary: Summary, epsilon: Value) -> Summary:
+    """The summary as it is stored: always with a unit."""
+    fitted = moments.with_unit(xp, problem, summary._replace(unit=None), epsilon)
+    if summary.unit is None:
+        return fitted
+    return jax.tree.map(functools.partial(lanes.where, summary.unit == 1), fitted, summary)
