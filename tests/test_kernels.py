@@ -4,16 +4,19 @@ import concurrent.futures
 import ctypes
 import functools
 import os
+import pickle
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 
 import jaxnorm
-from jaxnorm._backends.numba import abi, cache, support
+from jaxnorm._backends.numba import abi, cache, loading, support
 from tests.support import (
     BATCH,
     LAYER,
@@ -145,18 +148,115 @@ def test_the_cache(tmp_path):
     assert run_python(_CALL, JAXNORM_CACHE_DIR=str(entry / "kernels")) == "compiled\n"
 
 
-def test_a_failed_handshake_warns_once_and_uses_xla(monkeypatch):
+@pytest.fixture
+def nothing_loaded(monkeypatch):
+    monkeypatch.setattr(cache, "_registered", set())
+    monkeypatch.setattr(loading, "_failures", {})
+    monkeypatch.setattr(support, "_warned", threading.Event())
+
+
+def test_a_failed_handshake_warns_once_and_uses_xla(monkeypatch, nothing_loaded):
     def refuse(*args, **kwargs):
         raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: incompatible FFI version")
 
     monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
-    monkeypatch.setattr(cache, "_registered", {})
-    support._warn_once.cache_clear()
     x = normal(0, (41, 43))
     with pytest.warns(UserWarning, match="uses the slower XLA"):
         (choice,) = jaxnorm.which_implementation(jaxnorm.layer_norm, x)
     assert (choice.implementation, "incompatible FFI version" in choice.reason) == ("xla", True)
     assert_close(jaxnorm.layer_norm(x), jaxnorm.layer_norm(x, implementation="xla"))
+
+
+def test_a_kernel_that_fails_is_tried_once_and_all_share_one_warning(monkeypatch, nothing_loaded):
+    tried = []
+
+    def fail(variant):
+        tried.append(variant.direction)
+        raise (AttributeError if len(tried) == 1 else KeyError)("broken")
+
+    monkeypatch.setattr(cache, "register", fail)
+    gradient = jax.grad(lambda x, **options: jaxnorm.layer_norm(x, **options)[0, 0])
+    with pytest.warns(UserWarning, match="AttributeError: broken") as caught:
+        for rows in (47, 53):
+            x = normal(0, (rows, 43))
+            assert_close(gradient(x), gradient(x, implementation="xla"))
+    assert (len(caught), tried) == (1, ["forward", "backward"])
+    with pytest.raises(ValueError, match=r"'numba' cannot serve.*AttributeError: broken"):
+        jaxnorm.layer_norm(x, implementation="numba")
+    assert len(tried) == 2
+
+
+_INTERRUPT_AN_IMPORT = """
+        class Finder:
+            def find_spec(self, name, *_):
+                if name == "numba.np.ufunc":
+                    sys.meta_path.remove(self)
+                    raise KeyboardInterrupt
+        sys.meta_path.insert(0, Finder())
+"""
+_BREAKAGES = {
+    "no JIT": ("os.environ['NUMBA_DISABLE_JIT'] = '1'", "NUMBA_DISABLE_JIT is set"),
+    "no llvmlite": ("sys.modules['llvmlite'] = None", "ModuleNotFoundError"),
+    "Ctrl-C": (_INTERRUPT_AN_IMPORT.strip(), "Error"),
+}
+
+
+@pytest.mark.parametrize("name", _BREAKAGES)
+def test_a_broken_numba_ends_in_one_warning_and_xla(name, tmp_path):
+    breakage, cause = _BREAKAGES[name]
+    code = f"""
+        import contextlib, os, sys, warnings, jax, numpy as np, jaxnorm
+        {breakage}
+        x = np.full((64, 64), 3, "float32")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with contextlib.suppress(KeyboardInterrupt):
+                jaxnorm.rms_norm(x)
+            np.testing.assert_allclose(jaxnorm.rms_norm(x), 1, rtol=1e-6)
+            assert not jaxnorm.layer_norm(x).any()
+        print(*(warning.message for warning in caught), sep="\\n")
+        try:
+            jaxnorm.rms_norm(x, implementation="numba")
+        except ValueError as error:
+            print(error)
+    """
+    warning, error = run_python(code, JAXNORM_CACHE_DIR=str(tmp_path)).splitlines()
+    assert "uses the slower XLA" in warning and cause in warning
+    assert "cannot serve" in error and cause in error
+
+
+def test_a_serialized_program_runs_in_a_new_process(tmp_path):
+    def step(x):
+        return jax.grad(lambda x: (jaxnorm.layer_norm(x) ** 3).sum())(x)
+
+    x = normal(0, (64, 64))
+    compiled = jax.jit(step).lower(x).compile()
+    assert compiled.as_text().count('custom_call_target="jaxnorm_') == 2
+    saved = serialize_executable.serialize(compiled), x, np.asarray(compiled(x))
+    (tmp_path / "program").write_bytes(pickle.dumps(saved))
+    code = f"""
+        import pathlib, pickle, sys, jax
+        from jax.experimental.serialize_executable import deserialize_and_load
+        from jaxnorm._backends.numba import load_kernels
+        program, x, expected = pickle.loads(pathlib.Path({str(tmp_path)!r}, "program").read_bytes())
+        load_kernels(program[0])
+        print((deserialize_and_load(*program)(x) == expected).all(), "numba" in sys.modules)
+    """
+    assert run_python(code) == "True False\n"
+
+
+def test_a_serialized_program_whose_kernels_are_not_at_hand(monkeypatch, tmp_path):
+    compiled = jax.jit(jaxnorm.layer_norm).lower(normal(0, (64, 64))).compile()
+    program = serialize_executable.serialize(compiled)
+    with pytest.raises(TypeError, match="Pass the first of the three"):
+        loading.load_kernels(program)
+    monkeypatch.setattr(cache, "_registered", set())
+    monkeypatch.setenv("JAXNORM_CACHE_DIR", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match="Set JAXNORM_CACHE_DIR"):
+        loading.load_kernels(program[0])
+    monkeypatch.setattr(cache, "_toolchain", lambda: "0" * 16)
+    with pytest.raises(RuntimeError, match="built for another processor"):
+        loading.load_kernels(program[0])
 
 
 @pytest.mark.parametrize("processor", ["this one", "AVX2"])

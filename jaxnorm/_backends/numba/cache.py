@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -20,47 +21,82 @@ import platformdirs
 from jaxnorm._backends.numba import machine
 from jaxnorm._backends.numba.sizes import Variant
 
+_NAME = re.compile(rb"jaxnorm_[a-z_]+_(?:forward|backward)_[0-9a-f]{24}_[0-9a-f]{16}")
+"""A kernel's name ends in the digests of its variant and of the toolchain."""
+
 _lock = threading.Lock()
-_registered: dict[Variant, str] = {}
+_registered: set[str] = set()
 
 
 def register(variant: Variant) -> str:
     """Makes the variant's handler known to XLA, and returns its target name."""
+    dtypes = jax.tree.leaves((variant.inputs, variant.results))
+    if "float16" in dtypes and not machine.converts_float16():
+        raise RuntimeError("this processor has no instructions for float16")
+    layout, digest = variant.layout.replace(" ", "_"), _digest(variant)[:24]
+    name = f"jaxnorm_{layout}_{variant.direction}_{digest}_{_toolchain()}"
     with _lock:
-        if variant not in _registered:
-            if (
-                "float16" in jax.tree.leaves((variant.inputs, variant.results))
-                and not machine.converts_float16()
-            ):
-                raise RuntimeError("this processor has no instructions for float16")
-            digest = hashlib.sha256(repr((variant, _toolchain())).encode()).hexdigest()[:24]
-            name = f"jaxnorm_{variant.layout.replace(' ', '_')}_{variant.direction}_{digest}"
-            address = machine.load(_object_code(variant, name), name)
-            handler = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address))
-            jax.ffi.register_ffi_target(name, handler, platform="cpu")
-            _registered[variant] = name
-        return _registered[variant]
+        if name not in _registered:
+            _hand_to_xla(name, _read(name) or _build(variant, name))
+    return name
+
+
+def register_named_in(program: bytes) -> None:
+    """Registers the cached kernels whose names appear in a serialized program."""
+    with _lock:
+        for name in sorted({found.decode() for found in _NAME.findall(program)} - _registered):
+            if not name.endswith(_toolchain()):
+                raise RuntimeError(
+                    f"The program calls {name}, which was built for another processor, or with "
+                    "another version of jaxnorm, Numba or llvmlite. Compile the program again "
+                    "here, or use jax.export, whose programs need no kernels."
+                )
+            code = _read(name)
+            if code is None:
+                raise FileNotFoundError(
+                    f"The program calls {name}, which is missing from {_folder()} or damaged. Set "
+                    "JAXNORM_CACHE_DIR to a copy of the cache folder of the process that compiled "
+                    "the program, or compile the program again here."
+                )
+            _hand_to_xla(name, code)
+
+
+def _hand_to_xla(name: str, code: bytes) -> None:
+    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(machine.load(code, name))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
+    _registered.add(name)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 @functools.cache
-def _toolchain() -> tuple[object, ...]:
-    """All that decides a variant's machine code."""
+def _toolchain() -> str:
+    """A digest of all that decides a variant's machine code."""
     package = Path(__file__).parents[2]
     sources = sorted([*package.glob("_maths/*.py"), *package.glob("_backends/numba/**/*.py")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return digest, machine.processor(), *map(importlib.metadata.version, ("numba", "llvmlite"))
+    versions = map(importlib.metadata.version, ("numba", "llvmlite"))
+    return _digest((digest, machine.processor(), *versions))[:16]
 
 
-def _object_code(variant: Variant, name: str) -> bytes:
-    folder = Path(os.environ.get("JAXNORM_CACHE_DIR") or platformdirs.user_cache_dir("jaxnorm"))
+def _folder() -> Path:
+    return Path(os.environ.get("JAXNORM_CACHE_DIR") or platformdirs.user_cache_dir("jaxnorm"))
+
+
+def _read(name: str) -> bytes | None:
     with contextlib.suppress(OSError):
-        stored = (folder / name).read_bytes()
+        stored = (_folder() / name).read_bytes()
         if stored[:32] == _checksum(name, stored[32:]):
             return stored[32:]
+    return None
 
+
+def _build(variant: Variant, name: str) -> bytes:
     from jaxnorm._backends.numba.kernels.build import build
 
-    code = build(variant, name)
+    code, folder = build(variant, name), _folder()
     # Without a writable folder, each process compiles for itself.
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

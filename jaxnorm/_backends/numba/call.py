@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._backends import xla
+from jaxnorm._backends.numba import loading
 from jaxnorm._backends.numba import plan as plans
 from jaxnorm._backends.numba.plan import Plan
 from jaxnorm._backends.numba.sizes import Columns, Variant
@@ -50,13 +51,11 @@ def _variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
 
 def prepare(request: Pass, arrays: Arrays) -> tuple[Plan, Variant, str] | None:
     """Loads the kernel, if the layout has one. The string is its name as an FFI target."""
-    from jaxnorm._backends.numba import cache  # Imports LLVM, which small arrays never need.
-
     plan = plans.make(request, arrays)
     if plan is None:
         return None
     variant = _variant(request, plan, arrays)
-    return plan, variant, cache.register(variant)
+    return plan, variant, loading.load(variant)
 
 
 def run(request: Pass, arrays: Arrays) -> Arrays:

@@ -40,5 +40,8 @@ def load(code: bytes, name: str) -> int:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+    address = engine.get_function_address(name)
+    if not address:
+        raise RuntimeError(f"the object file has no function {name}")
     _engines.append(engine)
-    return engine.get_function_address(name)
+    return address

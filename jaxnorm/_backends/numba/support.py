@@ -1,18 +1,21 @@
 """What the kernels can serve, and where they are the faster choice."""
 
-import functools
 import os
+import threading
 import warnings
 
 import jax
 
 from jaxnorm._backends.numba import call
+from jaxnorm._backends.numba.loading import KernelError
 from jaxnorm._maths.problem import Arrays, Pass
 
 _SMALL = 512
 """Up to this many elements XLA is as fast as a kernel, and nothing has to be loaded."""
 
 _DTYPES = {"float32", "bfloat16", "float16", "float64", "bool"}
+
+_warned = threading.Event()
 
 
 def obstacle(request: Pass, arrays: Arrays) -> str | None:
@@ -29,17 +32,20 @@ def obstacle(request: Pass, arrays: Arrays) -> str | None:
     try:
         if call.prepare(request, arrays) is None:
             return "reduced and kept axes alternate too often for a kernel"
-    except (ImportError, OSError, RuntimeError) as error:
+    except KernelError as error:
         if not named:
-            _warn_once(type(error).__name__)
-        return f"the kernel could not be loaded: {error}"
+            _warn_once(error)
+        return f"the kernel could not be loaded ({error})"
     return None
 
 
-@functools.cache
-def _warn_once(kind: str) -> None:
+def _warn_once(error: KernelError) -> None:
+    if _warned.is_set():
+        return
+    _warned.set()
     warnings.warn(
-        f"jaxnorm could not load a CPU kernel ({kind}), and uses the slower XLA "
-        "implementation. jaxnorm.which_implementation gives the cause.",
+        f"jaxnorm could not load a CPU kernel ({error}), and uses the slower XLA implementation. "
+        "To try again, remove the cause and restart Python. To use XLA without this warning, pass "
+        "implementation='xla'.",
         stacklevel=1,
     )

@@ -51,6 +51,8 @@ def _module(compiled: tuple[str, str], name: str) -> Any:
 
 def build(variant: Variant, name: str) -> bytes:
     """An object file that exports the variant's FFI handler under `name`."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set, so Numba compiles nothing. Unset it")
     module = _module(_compile_once(threads.handle, 1), name)
     module.link_in(_module(_compile_once(threads.work, 1), threads.WORK_SYMBOL))
     module.link_in(_module(_compile(_task(variant), 4), threads.TASK_SYMBOL))
