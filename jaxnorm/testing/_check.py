@@ -9,11 +9,15 @@ import numpy as np
 
 from jaxnorm.testing._compare import NOT_FINITE, Comparison
 from jaxnorm.testing._flatten import argument_name, flatten
-from jaxnorm.testing._function import Mode
+from jaxnorm.testing._function import Function, Mode
+from jaxnorm.testing._layout import Vector, epsilon, magnitude
 from jaxnorm.testing._report import Check, Report
 from jaxnorm.testing._rounding import Evaluation, with_reference
 from jaxnorm.testing._rules import Forward, Reverse, Rule
 from jaxnorm.testing._site import Site, step_scale
+
+_REPEATS = 6
+"""A small random mask can come out the same a few times in a row."""
 
 
 @np.errstate(all="ignore")
@@ -75,7 +79,11 @@ def check_gradients(
         return Report(tuple(checks), str(dtype), str(root.precision))
 
     with _advice_on_modes():
-        return with_reference(function, point, report)
+        result = with_reference(function, point, report)
+    # Each program was traced on its own, so a function that changes from call to call looks faulty.
+    if not result and (change := _find_change(function, point, modes[0], ", ".join(arguments))):
+        return dataclasses.replace(result, checks=(change,))
+    return result
 
 
 def assert_gradients(
@@ -96,6 +104,40 @@ def assert_gradients(
     report = check_gradients(f, args, order=order, modes=modes, seed=seed)
     if not report:
         raise AssertionError(str(report))
+
+
+def _find_change(function: Function, point: Vector, mode: Mode, argument: str) -> Check | None:
+    """An inconclusive check, if repeated calls of f differ by more than a few roundings."""
+    try:
+        first = function.uncompiled(point)
+    except Exception:  # Some functions run under jit only. Their checks stand.
+        return None
+    size = function.outputs.largest(first)
+    tolerance = 4 * epsilon(function.precision(point, wide=False)) * size
+    for _ in range(_REPEATS):
+        again = function.uncompiled(point)
+        distance = magnitude(again - first)
+        if np.any(distance > tolerance):
+            entry = int(np.argmax(distance - tolerance))
+            output, index = function.outputs.locate(entry)
+            return Check(
+                "inconclusive",
+                order=0,
+                mode=mode,
+                argument=argument,
+                output=output,
+                output_index=index,
+                analytic=float(again[entry]),
+                numeric=float(first[entry]),
+                reference_error=float(distance[entry]),
+                error=float(distance[entry] / size[entry]),
+                tolerance=float(tolerance[entry]),
+                cause=(
+                    "f is not deterministic: two calls gave these two values. Draw random numbers "
+                    "outside f, or from a fixed key."
+                ),
+            )
+    return None
 
 
 def _check_values(site: Site, mode: Mode) -> Iterator[Check]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxnorm.testing._function import Function
 from jaxnorm.testing._layout import Layout, Leaf, Vector, join
+from jaxnorm.testing._precision import precision_of
 from jaxnorm.testing._runtime import Runtime
 
 
@@ -50,14 +51,15 @@ def flatten(f: Callable, args: Sequence[Any]) -> tuple[Function, Vector, dict[in
 
     structure = jax.tree.structure(tuple(args))
     call = functools.partial(_named_outputs, f, structure, slots)
-    outputs, traceable = _describe_outputs(call, arrays)
+    outputs, traceable, widens = _describe_outputs(call, arrays)
     inputs = tuple(slot.leaf for slot in slots if type(slot) is _Variable)
 
     # Only a jitted f has promised to behave the same on every call. Any other is compiled afresh,
     # or a rule that was just edited in a notebook would get the verdict of its old self.
     reusable = isinstance(f, jax.stages.Wrapped) and len(arrays) == len(slots)
     build = _build if reusable else _build.__wrapped__
-    return build(f, structure, tuple(slots), inputs, outputs, traceable), join(arrays), arguments
+    function = build(f, structure, tuple(slots), inputs, outputs, traceable, widens)
+    return function, join(arrays), arguments
 
 
 def argument_name(f: Callable, position: int) -> str:
@@ -85,11 +87,12 @@ def _build(
     inputs: tuple[Leaf, ...],
     outputs: tuple[Leaf, ...],
     traceable: bool,
+    widens: bool,
 ) -> Function:
     def call(*arrays: jax.Array) -> list[jax.Array]:
         return [*_named_outputs(f, structure, slots, *arrays).values()]
 
-    return Function(call, Layout(inputs), Layout(outputs), Runtime(traceable))
+    return Function(call, Layout(inputs), Layout(outputs), Runtime(traceable, widens))
 
 
 def _named_outputs(
@@ -105,16 +108,21 @@ def _named_outputs(
     )
 
 
-def _describe_outputs(call: Callable, arrays: list[jax.Array]) -> tuple[tuple[Leaf, ...], bool]:
-    """The floating-point outputs, and whether the function can be traced without values."""
+def _describe_outputs(
+    call: Callable, arrays: list[jax.Array]
+) -> tuple[tuple[Leaf, ...], bool, bool]:
+    """The floating-point outputs, and the two settings of the function's `Runtime`."""
     try:
-        outputs = jax.eval_shape(call, *arrays)
+        program, outputs = jax.make_jaxpr(call, return_shape=True)(*arrays)
+        # If f keeps float64, a cast to float32 in its rule is a fault, and has to stay in sight.
+        widens = precision_of(program.jaxpr) != np.float64
         traceable = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        outputs, traceable = call(*arrays), False
+        outputs, traceable, widens = call(*arrays), False, False
     if not outputs:
         raise ValueError("f returns no floating-point value, so there is nothing to check.")
-    return tuple(Leaf(name, out.shape, out.dtype) for name, out in outputs.items()), traceable
+    leaves = tuple(Leaf(name, out.shape, out.dtype) for name, out in outputs.items())
+    return leaves, traceable, widens
 
 
 def _is_floating(value: Any) -> bool:

@@ -36,6 +36,11 @@ class Function:
             arrays = self._place(point, wide)
             return join(self._program(arrays, wide).run(*arrays))
 
+    def uncompiled(self, point: Vector) -> Vector:
+        """The value as the user would get it, with all of f's Python run again."""
+        with self._runtime.settings(wide=False):
+            return join(self._call(*self._place(point, wide=False)))
+
     def along(self, point: Vector, direction: Vector, wide: bool) -> Callable[[float], Vector]:
         """The map from t to the value at point + t * direction."""
         starts, slopes = self.inputs.split(point), self.inputs.split(direction)

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
+from jaxnorm.testing._layout import coarsest
+
 _BY_MANTISSA_BITS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float8_e5m2)))
+
+
+def precision_of(jaxpr: Jaxpr) -> np.dtype:
+    """The coarsest dtype through which the inputs pass on their way to the outputs."""
+    return coarsest({*(jnp.result_type(var.aval) for var in jaxpr.invars), *dtypes_on_path(jaxpr)})
 
 
 def dtypes_on_path(jaxpr: Jaxpr) -> set[np.dtype]:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxnorm.testing._layout import coarsest
-from jaxnorm.testing._precision import dtypes_on_path
+from jaxnorm.testing._precision import dtypes_on_path, precision_of
+from jaxnorm.testing._widen import widen
 
 # The reference is run a few dozen times at most, so compiling it costs more than running it.
 _QUICK = {"xla_backend_optimization_level": 0}
@@ -27,8 +29,9 @@ class Program(NamedTuple):
 class Runtime:
     """Compiles a function and its derivatives or, if it is not traceable, runs them op by op."""
 
-    def __init__(self, traceable: bool) -> None:
-        self._traceable = traceable
+    def __init__(self, traceable: bool, widens: bool) -> None:
+        """`widens` is whether a wide run takes casts to float32 as casts to float64."""
+        self._traceable, self._widens = traceable, widens
         self._isolate = False
 
     @contextlib.contextmanager
@@ -49,10 +52,10 @@ class Runtime:
             run = jax.disable_jit()(call)
             return Program(run, coarsest(map(jnp.result_type, [*arrays, *run(*arrays)])))
         if not wide:
-            return _compile(call, arrays)
+            return _compile(jax.jit(call).trace(*arrays))
         if not self._isolate:
             try:
-                return _compile(call, arrays, _QUICK)
+                return self._compile_wide(call, arrays)
             except Exception:
                 self._isolate = True
         # JAX makes one copy of a 64-bit NumPy array that a function closes over, in the width of
@@ -60,17 +63,22 @@ class Runtime:
         # then fails, be it this one or the user's next.
         jax.clear_caches()
         try:
-            return _compile(call, arrays, _QUICK)
+            return self._compile_wide(call, arrays)
         finally:
             jax.clear_caches()
 
+    def _compile_wide(self, call: Callable, arrays: Sequence[Any]) -> Program:
+        traced = jax.jit(call).trace(*arrays)
+        if self._widens and np.dtype("float32") in dtypes_on_path(traced.jaxpr.jaxpr):
+            # An operation may refuse float64 with any exception. The casts then have to stay.
+            with contextlib.suppress(Exception):
+                widened = jax.jit(jaxpr_as_fun(widen(traced.jaxpr)))
+                return _compile(widened.trace(*arrays), _QUICK)
+        return _compile(traced, _QUICK)
 
-def _compile(
-    call: Callable, arrays: Sequence[Any], options: dict[str, Any] | None = None
-) -> Program:
-    traced = jax.jit(call).trace(*arrays)
-    dtypes = {*map(jnp.result_type, arrays), *dtypes_on_path(traced.jaxpr.jaxpr)}
-    return Program(traced.lower().compile(options), coarsest(dtypes))
+
+def _compile(traced: jax.stages.Traced, options: dict[str, Any] | None = None) -> Program:
+    return Program(traced.lower().compile(options), precision_of(traced.jaxpr.jaxpr))
 
 
 @contextlib.contextmanager
