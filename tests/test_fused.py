@@ -238,6 +238,17 @@ def test_padding_with_the_lowest_float_gives_a_finite_output(shape, activation, 
     assert not np.asarray(found["y"])[~mask].any()
 
 
+@pytest.mark.parametrize("activation", ["tanh", "silu", "gelu"])
+def test_padding_puts_no_nan_into_a_gradient_with_no_custom_rule(activation):
+    largest, mask = np.finfo("float32").max, np.arange(5) < 2
+    x = np.array([-2, 2, np.nan, -largest, largest], "float32")
+    arrays = {"x": x, "residual": x, "scale": np.full(5, 9, "float32")}
+    options = {"mask": mask, "activation": activation, "implementation": "autodiff"}
+    found = _run(jaxnorm.layer_norm, arrays, mask.astype("float32"), **options)
+    assert not np.isnan(found.pop("y")).any()
+    chex.assert_tree_all_finite(found)
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu", "elu"])
 def test_padding_with_the_lowest_float_puts_no_nan_into_a_gradient(activation, implementation):
     mask = np.array([[True, True, False]])
