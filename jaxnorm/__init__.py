@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxnorm._backends.numba import load_kernels
 from jaxnorm._dispatch.choice import Choice
 from jaxnorm._dispatch.report import which_implementation
 from jaxnorm._functions.batch import batch_norm, batch_norm_inference, moments, normalize
@@ -64,6 +65,7 @@ __all__ = [
     "intercept",
     "l2_normalize",
     "layer_norm",
+    "load_kernels",
     "load_torch",
     "merge_moments",
     "moments",

@@ -73,6 +73,17 @@ def test_float64_with_no_epsilon_is_the_same_at_any_magnitude(
             assert_close(found["x"] * factors, expected["x"], 1e-13)
 
 
+@pytest.mark.parametrize("size", [400, 1600])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_l2_normalize_at_both_ends_of_the_dtype(size, dtype, implementation, float64):
+    kind, signs = np.finfo(dtype), np.resize(np.array([1, -1], dtype), size)
+    call = functools.partial(jaxnorm.l2_normalize, implementation=implementation)
+    for magnitude, weight in [(kind.max, kind.max / 2**20), (kind.tiny, kind.tiny * 2**20)]:
+        found = with_gradients(call, {"x": signs * magnitude}, np.full(size, weight, dtype))
+        assert_close(found["y"], signs * size**-0.5)
+        assert_close(found["x"], np.full(size, weight / magnitude * size**-0.5))
+
+
 def test_extreme_float64_beside_an_epsilon(implementation, float64):
     x = np.stack([np.full(600, 2.0**700), normal(0, 600, "float64") * 1e-200])
     dy = normal(1, x.shape, "float64")

@@ -47,8 +47,8 @@ def keep(xp: Any, where: Value, value: Value) -> Value:
 
 def _standardize(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
     """Returns xhat, and where it depends on x: everywhere but at non-finite masked elements."""
-    pivot, shift, rstd, _ = arrays.statistics
-    centered = arrays.x
+    pivot, shift, rstd, _, prescale = arrays.statistics
+    centered = times(arrays.x, prescale)
     for part in (pivot, shift):
         centered = centered if part is None else centered - part
     live = None if arrays.mask is None else arrays.mask | xp.isfinite(centered * rstd)
@@ -107,7 +107,7 @@ def scaled(sums: Sums, scale: Value) -> Sums:
 
 def moments_line(xp: Any, statistics: Statistics, unit: Value, cotangent: Summary) -> Line:
     """The dmean and dvar terms of the offset and the slope."""
-    _, _, rstd, weight = statistics
+    rstd, weight = statistics.rstd, statistics.weight
     offset = None if cotangent.shift is None else weight * cotangent.shift
     if cotangent.var is None:
         return Line(offset)
@@ -130,13 +130,14 @@ def input_gradient(xp: Any, arrays: Arrays, pulled: Pulled, line: Line) -> Value
     if pulled.dz is not None:
         direct = times(pulled.live_dz, arrays.scale) * arrays.statistics.rstd
     sloped = None if line.slope is None else line.slope * pulled.xhat
-    return plus(plus(direct, keep(xp, arrays.mask, plus(sloped, line.offset))), arrays.dtotal)
+    dx = plus(direct, keep(xp, arrays.mask, plus(sloped, line.offset)))
+    return plus(times(dx, arrays.statistics.prescale), arrays.dtotal)
 
 
 def spread_gradient(problem: Problem, statistics: Statistics, sums: Sums) -> Value:
     """The gradient, per statistic, of epsilon or of a given variance or std."""
-    _, _, rstd, weight = statistics
-    of_divisor = -rstd * sums.weighted
+    rstd, weight = statistics.rstd, statistics.weight
+    of_divisor = times(-rstd * sums.weighted, statistics.prescale)
     if problem.spread == "std":
         return of_divisor
     return of_divisor * (1 - weight if problem.spread == "norm" else 0.5 * rstd)

@@ -9,6 +9,7 @@ from jaxnorm._maths.formulas import keep, times
 from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
 
 _ORDINARY = 2.0**16
+_PRESCALE = 2.0**-32
 SMALLEST_USUAL_EPSILON = 9e-13
 """From here up, epsilon hides the variances under 2e-19 that `usual_unit` flushes to 0."""
 
@@ -81,7 +82,7 @@ def recentre(
 
 def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
     """d and (d / unit)^2, where d = x - pivot. The statistics hold 1 / unit in place of rstd."""
-    pivot, _, per_unit, _ = arrays.statistics
+    pivot, per_unit = arrays.statistics.pivot, arrays.statistics.rstd
     deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
     return None if pivot is None else deviation, xp.square(deviation * per_unit)
 
@@ -120,7 +121,17 @@ def standardizer(xp: Any, problem: Problem, summary: Summary, epsilon: Value) ->
         square = var + times(times(epsilon, per_unit), per_unit)
         weight = 1 / xp.where(count > 0, count, 1.0)
     void = (square == 0) | (count == 0)
-    rstd = times(xp.rsqrt(xp.where(void, 1.0, square)), per_unit)
+    kind = np.finfo(problem.compute_dtype)
+    rstd, prescale = xp.rsqrt(xp.where(void, 1.0, square)), None
+    if problem.spread == "norm":
+        huge = times(rstd, per_unit) < 1 / _PRESCALE / float(kind.max)
+        prescale = xp.where(huge, _PRESCALE, 1 - xp.step(huge, rstd))
+        rstd = rstd / prescale
+    rstd = times(rstd, per_unit)
     # A variance that overflowed would otherwise turn every output into a plausible 0.
-    rstd = xp.where(rstd < float(np.finfo(problem.compute_dtype).tiny), math.nan, rstd)
-    return Statistics(pivot, shift, xp.where(void, 0.0, rstd), weight)
+    rstd = xp.where(rstd < float(kind.tiny), math.nan, rstd)
+    if problem.centered:
+        # An x - pivot that overflows would saturate an activation at a plausible, wrong value.
+        largest = times(float(kind.max), per_unit)
+        rstd = xp.where(var * count > largest * largest, math.nan, rstd)
+    return Statistics(pivot, shift, xp.where(void, 0.0, rstd), weight, prescale)

@@ -76,6 +76,8 @@ class Statistics(NamedTuple):
     rstd: Value = None
     weight: Value = None
     """The share of one element in its statistic."""
+    prescale: Value = None
+    """For a norm, whose inverse may be too small for the dtype: that is `prescale * rstd`."""
 
 
 class Sums(NamedTuple):

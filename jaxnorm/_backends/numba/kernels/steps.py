@@ -6,12 +6,10 @@ statistic, and emit results element by element. A variant leaves out the phases 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import lanes, memory
@@ -299,12 +297,6 @@ def settle(call: Call, at: Value, count: Any, totals: Any, size: Value, attempt:
         shift = (before - pivot) + shift
     summary = Summary(pivot, shift, unit, var, members)
     statistics = moments.standardizer(xp, problem, summary, epsilon)
-    if problem.centered:
-        # An x - pivot that overflows would saturate an activation at a plausible, wrong value.
-        largest = var.constant(np.finfo(problem.compute_dtype).max)
-        largest = largest if unit is None else largest / unit
-        rstd = lanes.where(var * members > largest * largest, math.nan, statistics.rstd)
-        statistics = statistics._replace(rstd=rstd)
     store(results.summary, at, count, _with_unit(problem, summary, epsilon))
 
     per_unit = None
