@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-_SUITE = [f"tests/test_{name}.py" for name in ("accuracy", "fused", "functions", "gradients")]
+_SUITE = [f"tests/core/test_{name}.py" for name in ("accuracy", "fused", "functions", "gradients")]
 _SUITE_SECONDS = 230
 _STEPS_SECONDS = 400
 _TOTAL_SECONDS = 890

@@ -4,7 +4,7 @@ import argparse
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -18,18 +18,20 @@ _ROW = "{:<22}{:<16}{:>8}{:>12}{:>12}  {}"
 
 class _Layer(NamedTuple):
     name: str
-    run: Callable[..., Any]
+    run: Callable[..., jax.Array]
     """Of x, and of one vector that serves as every parameter and statistic."""
-    reference: Callable[..., Any]
+    reference: Callable[..., np.ndarray]
 
 
-def _standardized(x: np.ndarray, axes: Any, centered: bool = True) -> np.ndarray:
+def _standardized(x: np.ndarray, axes: int | tuple[int, ...], centered: bool = True) -> np.ndarray:
     x = x - x.mean(axes, keepdims=True) if centered else x
     return x / np.sqrt((x * x).mean(axes, keepdims=True) + _EPSILON)
 
 
 def _layers() -> list[_Layer]:
-    def affine(name: str, standardized: Callable[[Any], Any], **options: Any) -> _Layer:
+    def affine(
+        name: str, standardized: Callable[[np.ndarray], np.ndarray], **options: int
+    ) -> _Layer:
         function = functools.partial(getattr(jaxnorm, name), epsilon=_EPSILON, **options)
         return _Layer(
             name,
@@ -77,7 +79,7 @@ def _tolerance(device_kind: str) -> float:
     return 1e-4 if re.match(r"TPU ?v[2-5]", device_kind) else 1e-6
 
 
-def _check(layer: _Layer, modes: Any, tolerance: float) -> bool:
+def _check(layer: _Layer, modes: tuple[Literal["fwd", "rev"], ...], tolerance: float) -> bool:
     random = np.random.default_rng(0)
     x, vector = random.standard_normal((2, 12, 40), "float32"), 1 + random.random(40, "float32")
     run = jax.jit(layer.run)
@@ -106,7 +108,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--forward-mode", action="store_true", help="check it too, which takes longer"
     )
-    modes = ("fwd", "rev") if parser.parse_args(arguments).forward_mode else ("rev",)
+    modes: tuple[Literal["fwd", "rev"], ...] = (
+        ("fwd", "rev") if parser.parse_args(arguments).forward_mode else ("rev",)
+    )
     device = jax.devices()[0].device_kind
     tolerance = _tolerance(device)
     print(f"JAX {jax.__version__} on {device}, where values are held to {tolerance:.0e}.")

@@ -8,7 +8,7 @@ import pytest
 import jaxnorm
 from jaxnorm._backends import mosaic, xla
 from jaxnorm._dispatch import choice
-from tests import modules, selection
+from tests.helpers import modules, selection
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -17,7 +17,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 gc.set_threshold(50_000)
 
 # Not searched for doctests, as they import what only some environments have.
-collect_ignore = ["interpreter.py", "notebooks.py", "upstream_models.py"]
+collect_ignore = ["helpers/interpreter.py", "external"]
 
 
 def pytest_addoption(parser):
@@ -50,7 +50,7 @@ def _available(name, request):
     if name == "mosaic" and platform != "gpu":
         if not request.config.getoption("interpret"):
             pytest.skip("the Mosaic kernels need a GPU, or --interpret")
-        from tests import interpreter
+        from tests.helpers import interpreter
 
         interpreter.install(request.getfixturevalue("monkeypatch"))
     return name

@@ -1,22 +1,28 @@
 """Forward mode for a `jax.custom_vjp` function, with no second derivation.
 
-A Jacobian-vector product is the transpose of the vector-Jacobian product. So the tangent is one
-linear primitive: reverse mode transposes it, and gets the custom backward rule itself; forward mode
-evaluates it, by transposing that rule.
+A Jacobian-vector product is the transpose of the vector-Jacobian product. So a `custom_jvp` rule
+computes its tangents with one linear primitive. When reverse mode transposes that primitive, it
+runs the custom backward rule. When forward mode evaluates it, it runs the transpose of that rule.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
+from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorm._dispatch import transforms
 from jaxnorm._dispatch.primitive import register_partitioning
+from jaxnorm._dispatch.transforms import Dims, Flat, Leaves, MappedAxis, Tangents
+from jaxnorm._maths.problem import Arrays, ShiftedMoments
+
+_Arguments: TypeAlias = tuple[Arrays, ShiftedMoments | None]
+_Function: TypeAlias = Callable[[Arrays, ShiftedMoments | None], Arrays]
 
 tangent_p = Primitive("jaxnorm_tangent")
 tangent_p.multiple_results = True
@@ -24,35 +30,35 @@ tangent_p.multiple_results = True
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _LinearMap:
-    """A map from tangents to tangents. The primitive's operands are `saved`, then the tangents."""
+    """A map from tangents to tangents. The primitive's operands are saved arrays, then tangents."""
 
-    saved: int
-    anchor: int | None
+    saved_count: int
+    x_index: int | None
     """Which of the saved arrays is as large as x."""
-    pull_back: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-    """From the saved arrays and the results' cotangents, `None` where absent, to the rest."""
-    push_forward: transforms.Flat
-    out_avals: Sequence[Any] | None = None
+    pull_back: Flat
+    """Takes a list of the saved arrays and one of the results' cotangents, `None` where absent."""
+    push_forward: Flat
+    out_avals: Sequence[ShapedArray] | None = None
 
     def __repr__(self) -> str:
         return "pull_back"
 
 
-def with_forward_mode(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Extends `function(operands, context)`, whose reverse rule takes symbolic zeros.
+def with_forward_mode(function: _Function) -> _Function:
+    """Adds forward mode to `function(operands, pooled)`, whose reverse rule takes symbolic zeros.
 
-    The rule accounts for all that `context` owes to `operands`, so tangents of `context` are
-    dropped. The next order still sees them, as it differentiates the rule's own arithmetic.
+    The pooled moments are a function of x, and the reverse rule already includes that path, so
+    their own tangents are dropped. Higher orders still see them, as they differentiate the rule.
     """
-    extended = jax.custom_jvp(lambda operands, context: function(operands, context))
+    extended = jax.custom_jvp(lambda operands, pooled: function(operands, pooled))
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: _Arguments, all_tangents: _Arguments) -> tuple[Arrays, Arrays]:
         leaves, in_tree = jax.tree.flatten(primals[0])
-        tangents = jax.tree.leaves(tangents[0])
+        tangents = jax.tree.leaves(all_tangents[0])
         free = [
             index for index, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero
         ]
-        varied = transforms.vary(
+        varied = transforms.partial(
             lambda *values: function(jax.tree.unflatten(in_tree, values), primals[1]), leaves, free
         )
         results, backward = jax.vjp(varied, *(leaves[index] for index in free))
@@ -61,21 +67,21 @@ def with_forward_mode(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any
         out_avals = [jax.typeof(result).to_tangent_aval() for result in flat_results]
         count = len(saved)
 
-        def pull_back(saved: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        def pull_back(saved: Leaves, cotangents: Sequence[jax.Array | None]) -> Leaves:
             typed = [
                 ad.Zero(aval.to_ct_aval()) if cotangent is None else cotangent
                 for cotangent, aval in zip(cotangents, out_avals, strict=True)
             ]
             return jax.tree.unflatten(saved_tree, saved)(jax.tree.unflatten(out_tree, typed))
 
-        def push_forward(*args: Any) -> Any:
+        def push_forward(*args: jax.Array) -> Leaves:
             linear = functools.partial(pull_back, args[:count])
             types = [transforms.struct(aval) for aval in out_avals]
             return jax.linear_transpose(linear, types)(tuple(args[count:]))[0]
 
         shapes = [jax.typeof(array).shape for array in saved]
-        anchor = shapes.index(leaves[0].shape) if leaves[0].shape in shapes else None
-        linear = _LinearMap(count, anchor, pull_back, push_forward, out_avals)
+        x_index = shapes.index(leaves[0].shape) if leaves[0].shape in shapes else None
+        linear = _LinearMap(count, x_index, pull_back, push_forward, out_avals)
         pushed = tangent_p.bind(*saved, *(tangents[index] for index in free), linear=linear)
         return results, jax.tree.unflatten(out_tree, pushed)
 
@@ -83,43 +89,45 @@ def with_forward_mode(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     return extended
 
 
-def _push_forward(*args: Any, linear: _LinearMap) -> Any:
+def _push_forward(*args: jax.Array, linear: _LinearMap) -> Leaves:
     return linear.push_forward(*args)
 
 
-def _abstract_eval(*avals: Any, linear: _LinearMap) -> Any:
+def _abstract_eval(*avals: ShapedArray, linear: _LinearMap) -> Sequence[ShapedArray]:
     if linear.out_avals is not None:
         return linear.out_avals
     return jax.make_jaxpr(linear.push_forward)(*map(transforms.struct, avals)).out_avals
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: _LinearMap) -> Any:
+def _jvp(primals: Leaves, tangents: Tangents, *, linear: _LinearMap) -> tuple[Leaves, Leaves]:
     return transforms.jvp(linear.push_forward, primals, tangents)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, linear: _LinearMap) -> Any:
+def _transpose(cotangents: Tangents, *args: object, linear: _LinearMap) -> list[jax.Array | None]:
     present = [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in present):
         return [None] * len(args)
-    pulled = linear.pull_back(list(args[: linear.saved]), present)
-    return [None] * linear.saved + [
+    pulled = linear.pull_back(list(args[: linear.saved_count]), present)
+    return [None] * linear.saved_count + [
         cotangent if ad.is_undefined_primal(arg) else None
-        for arg, cotangent in zip(args[linear.saved :], pulled, strict=True)
+        for arg, cotangent in zip(args[linear.saved_count :], pulled, strict=True)
     ]
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, linear: _LinearMap) -> Any:
-    """With x mapped the result may yet be transposed, so it stays a primitive."""
-    if linear.anchor is None or dims[linear.anchor] is None:
+def _batch(
+    axis: MappedAxis, args: Leaves, dims: Dims, *, linear: _LinearMap
+) -> tuple[Leaves, Dims]:
+    """Where x is mapped this stays a primitive, so that a later transpose still gets the rule."""
+    if linear.x_index is None or dims[linear.x_index] is None:
         return transforms.batch_inline(linear.push_forward, axis, args, dims)
-    count = linear.saved
+    count = linear.saved_count
     leading = [
         batching.bdim_at_front(tangent, dim, axis.size, axis.explicit_mesh_axis)
         for tangent, dim in zip(args[count:], dims[count:], strict=True)
     ]
     pull_back = transforms.vmap(linear.pull_back, axis, (list(dims[:count]), 0))
     push_forward = transforms.vmap(linear.push_forward, axis, [*dims[:count], *[0] * len(leading)])
-    mapped = _LinearMap(count, linear.anchor, pull_back, push_forward)
+    mapped = _LinearMap(count, linear.x_index, pull_back, push_forward)
     results = tangent_p.bind(*args[:count], *leading, linear=mapped)
     return results, [0] * len(results)
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 
 from jaxnorm._backends import mosaic, numba
-from jaxnorm._maths.problem import Arrays, Implementation, Pass, Value
+from jaxnorm._maths.problem import Arrays, Implementation, Pass
 
 MOSAIC_PLATFORM = "cuda"
 
 
-class Target(NamedTuple):
+class Program(NamedTuple):
     """What lowering knows about a program."""
 
     platform: str
@@ -47,7 +47,9 @@ recording = jax.make_user_context(None)
 """Part of the key of JAX's caches, so that no cached trace can hide a choice from a new record."""
 
 
-def note(request: Pass, x: Value, implementation: Implementation, reason: str) -> None:
+def record_choice(
+    request: Pass, x: jax.Array | jax.ShapeDtypeStruct, implementation: Implementation, reason: str
+) -> None:
     choice = Choice(
         request.problem.layer, request.direction, x.shape, x.dtype.name, implementation, reason
     )
@@ -55,24 +57,24 @@ def note(request: Pass, x: Value, implementation: Implementation, reason: str) -
         recording.value.choices.append(choice)
 
 
-def choose(request: Pass, avals: Arrays, target: Target) -> Implementation:
+def choose(request: Pass, avals: Arrays, program: Program) -> Implementation:
     """The named implementation, or an error; with none named, the fastest that can serve."""
-    implementation, reason = _decide(request, avals, target)
-    note(request, avals.x, implementation, reason)
+    implementation, reason = _decide(request, avals, program)
+    record_choice(request, avals.x, implementation, reason)
     return implementation
 
 
-def _decide(request: Pass, avals: Arrays, target: Target) -> tuple[Implementation, str]:
+def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementation, str]:
     named = request.problem.implementation
     if avals.x.size == 0:
         return "xla", "x is empty"
     if named == "xla":
         return "xla", "asked for"
     kernels = _mosaic_obstacle if named == "mosaic" else _numba_obstacle
-    if target.exported:
+    if program.exported:
         reason: str | None = "an exported program must run without jaxnorm"
     else:
-        reason = kernels(request, avals, target)
+        reason = kernels(request, avals, program)
     if reason is None:
         return named or "numba", "asked for" if named else "the fastest for this array on a CPU"
     if named is None:
@@ -84,19 +86,19 @@ def _decide(request: Pass, avals: Arrays, target: Target) -> tuple[Implementatio
     )
 
 
-def _numba_obstacle(request: Pass, avals: Arrays, target: Target) -> str | None:
-    if target.platform != "cpu":
+def _numba_obstacle(request: Pass, avals: Arrays, program: Program) -> str | None:
+    if program.platform != "cpu":
         return "the Numba kernels run on a CPU only"
-    if target.partitioned:
+    if program.partitioned:
         return "the program is partitioned, and a kernel outside shard_map would gather x"
     return numba.obstacle(request, avals)
 
 
-def _mosaic_obstacle(request: Pass, avals: Arrays, target: Target) -> str | None:
+def _mosaic_obstacle(request: Pass, avals: Arrays, program: Program) -> str | None:
     """Never asked by default: no GPU has yet shown these kernels to be right and faster."""
-    if target.platform != MOSAIC_PLATFORM:
+    if program.platform != MOSAIC_PLATFORM:
         return "the Mosaic kernels run on an NVIDIA GPU only"
-    if target.partitioned and not target.explicit:
+    if program.partitioned and not program.explicit:
         return (
             "the program is partitioned automatically, and a kernel would gather x. Use shard_map "
             "or an explicit mesh"

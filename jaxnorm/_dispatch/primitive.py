@@ -6,14 +6,17 @@ lowering, the primitive stands for the XLA implementation: that gives its types 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from jaxnorm._backends import mosaic, numba, xla
 from jaxnorm._dispatch import choice, transforms
+from jaxnorm._dispatch.transforms import Dims, Flat, Leaves, MappedAxis, Tangents
 from jaxnorm._maths.problem import Arrays, Pass
 
 pass_p = Primitive("jaxnorm")
@@ -27,36 +30,44 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
     return jax.tree.unflatten(jax.tree.structure(xla.result_types(request, arrays)), results)
 
 
-def _flat(
-    request: Pass, tree: Any, backend: Callable[..., Arrays] = xla.reference
-) -> transforms.Flat:
+plain = xla.run
+"""The same pass as plain JAX operations, with no primitive."""
+
+
+def _flat(request: Pass, tree: PyTreeDef, backend: Callable[..., Arrays] = xla.reference) -> Flat:
     return lambda *leaves: jax.tree.leaves(backend(request, jax.tree.unflatten(tree, leaves)))
 
 
-def _evaluate(*leaves: Any, **params: Any) -> Any:
+@jax.jit(static_argnames=("request", "tree"))
+def _bind_jitted(*leaves: jax.Array, request: Pass, tree: PyTreeDef) -> Leaves:
+    return pass_p.bind(*leaves, request=request, tree=tree)
+
+
+def _evaluate(*leaves: jax.Array, request: Pass, tree: PyTreeDef) -> Leaves:
     # Callers are jitted, so this is reached under `disable_jit` and `debug_nans` only.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _bound(*leaves, **params)
+        return _bind_jitted(*leaves, request=request, tree=tree)
 
 
-_bound = jax.jit(
-    lambda *leaves, **params: pass_p.bind(*leaves, **params), static_argnames=("request", "tree")
-)
+def _abstract_eval(*avals: ShapedArray, request: Pass, tree: PyTreeDef) -> Sequence[ShapedArray]:
+    return jax.make_jaxpr(_flat(request, tree))(*map(transforms.struct, avals)).out_avals
 
 
-def _abstract_eval(*avals: Any, **params: Any) -> Any:
-    return jax.make_jaxpr(_flat(**params))(*map(transforms.struct, avals)).out_avals
+def _jvp(
+    primals: Leaves, tangents: Tangents, *, request: Pass, tree: PyTreeDef
+) -> tuple[Leaves, Leaves]:
+    return transforms.jvp(_flat(request, tree), primals, tangents)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    return transforms.jvp(_flat(**params), primals, tangents)
+def _transpose(
+    cotangents: Tangents, *args: object, request: Pass, tree: PyTreeDef
+) -> list[jax.Array | None]:
+    return transforms.transpose(_flat(request, tree), args, cotangents)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> Any:
-    return transforms.transpose(_flat(**params), args, cotangents)
-
-
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, request: Pass, tree: Any) -> Any:
+def _batch(
+    axis: MappedAxis, args: Leaves, dims: Dims, *, request: Pass, tree: PyTreeDef
+) -> tuple[Leaves, Dims]:
     """A mapped x is the same problem with one more leading axis, so it stays one kernel call."""
     mapped = jax.tree.unflatten(tree, [dim is not None for dim in dims])
     if all(dim is None for dim in dims):
@@ -79,7 +90,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, request: Pass
     return results, [0] * len(results)
 
 
-def _is_partitioned(context: Any) -> bool:
+def _is_partitioned(context: object) -> bool:
     if isinstance(context, mlir.ShardingContext):
         return context.num_devices != 1
     if isinstance(context, mlir.SPMDAxisContext):
@@ -88,11 +99,14 @@ def _is_partitioned(context: Any) -> bool:
     return True
 
 
-def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) -> Any:
+def _lower(
+    platform: str, context: mlir.LoweringRuleContext, *args: object, request: Pass, tree: PyTreeDef
+) -> Any:
     module = context.module_context
-    avals = jax.tree.unflatten(tree, map(transforms.struct, context.avals_in))
-    mesh = context.avals_in[0].sharding.mesh
-    target = choice.Target(
+    types = cast(Sequence[ShapedArray], context.avals_in)
+    avals = jax.tree.unflatten(tree, map(transforms.struct, types))
+    mesh = types[0].sharding.mesh
+    program = choice.Program(
         platform,
         partitioned=_is_partitioned(module.axis_context),
         explicit=bool(mesh.explicit_axes) and not mesh.auto_axes,
@@ -100,20 +114,20 @@ def _lower(platform: str, context: Any, *args: Any, request: Pass, tree: Any) ->
     )
     compilation = xla.Compilation(
         "cpu" if platform == "cpu" else "accelerator",
-        target.partitioned or bool(mesh.explicit_axes),
+        program.partitioned or bool(mesh.explicit_axes),
     )
-    plain = functools.partial(xla.run, compilation=compilation)
+    fitted = functools.partial(xla.run, compilation=compilation)
     kernels: dict[str, Callable[..., Arrays]] = {"numba": numba.run, "mosaic": mosaic.run}
-    backend = kernels.get(choice.choose(request, avals, target), plain)
+    backend = kernels.get(choice.choose(request, avals, program), fitted)
     return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
 
 
-def register_partitioning(primitive: Primitive, expand: Callable[..., transforms.Flat]) -> None:
+def register_partitioning(primitive: Primitive, expand: Callable[..., Flat]) -> None:
     """Supports the opt-in partitioner of JAX 0.12.2, which has to see the plain operations."""
     if not hasattr(mlir, "decompose_partition_rules"):
         return
 
-    def partition(in_avals: Any, out_avals: Any, *args: Any, **params: Any) -> Any:
+    def partition(in_avals: object, out_avals: object, *args: object, **params: object) -> object:
         if not jax.sharding.get_abstract_mesh().explicit_axes:
             return primitive.bind(*args, **params)
         rule = mlir.partition_fun(expand(**params), multiple_results=True)  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """Asking which implementation a call gets."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from jaxnorm._dispatch.choice import Choice
 
 
 def which_implementation(
-    function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    function: Callable[..., object], /, *args: object, **kwargs: object
 ) -> list[Choice]:
     """The implementation of each distinct pass in `function(*args, **kwargs)`, and the reason.
 
@@ -30,10 +29,12 @@ def which_implementation(
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
 
-    def flat(*leaves: Any) -> Any:
+    def flat(*leaves: object) -> object:
         args, kwargs = jax.tree.unflatten(tree, leaves)
         return function(*args, **kwargs)
 
     with choice.recording(record := choice.Record()):
-        jax.jit(transforms.vary(flat, leaves, traced)).lower(*(leaves[index] for index in traced))
+        jax.jit(transforms.partial(flat, leaves, traced)).lower(
+            *(leaves[index] for index in traced)
+        )
     return record.choices

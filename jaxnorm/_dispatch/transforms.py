@@ -1,16 +1,31 @@
-"""How a primitive that stands for a plain JAX function is traced and transformed like it."""
+"""Transformation rules for a primitive that stands for a plain JAX function."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 from jax.interpreters import ad
 
-Flat: TypeAlias = Callable[..., Sequence[Any]]
+_Result = TypeVar("_Result")
+
+Leaves: TypeAlias = Sequence[jax.Array]
+Flat: TypeAlias = Callable[..., Leaves]
 """A function from arrays to a sequence of arrays."""
+Tangents: TypeAlias = Sequence[jax.Array | ad.Zero]
+Dims: TypeAlias = Sequence[int | None]
+"""For each array, the axis that `vmap` maps, if any."""
 
 
-def struct(aval: Any) -> jax.ShapeDtypeStruct:
+class MappedAxis(Protocol):
+    """What JAX tells a batching rule about the `vmap` that called it."""
+
+    name: Hashable
+    size: int
+    spmd_name: Hashable
+    explicit_mesh_axis: Hashable
+
+
+def struct(aval: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
     """An abstract value, as an argument to trace with."""
     return jax.ShapeDtypeStruct(
         aval.shape,
@@ -21,31 +36,33 @@ def struct(aval: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def vary(function: Callable[..., Any], args: Sequence[Any], free: Sequence[int]) -> Flat:
+def partial(
+    function: Callable[..., _Result], args: Sequence[object], free: Sequence[int]
+) -> Callable[..., _Result]:
     """The function of the arguments at `free` alone, with the others held at `args`."""
 
-    def partial(*values: Any) -> Any:
+    def of_free(*values: object) -> _Result:
         chosen = dict(zip(free, values, strict=True))
         return function(*(chosen.get(index, arg) for index, arg in enumerate(args)))
 
-    return partial
+    return of_free
 
 
-def jvp(function: Flat, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def jvp(function: Flat, primals: Leaves, tangents: Tangents) -> tuple[Leaves, Leaves]:
     """`jax.jvp`, without turning absent tangents into arrays of zeros."""
     free = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     return jax.jvp(
-        vary(function, primals, free), [primals[i] for i in free], [tangents[i] for i in free]
+        partial(function, primals, free), [primals[i] for i in free], [tangents[i] for i in free]
     )
 
 
-def transpose(function: Flat, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+def transpose(function: Flat, args: Sequence[Any], cotangents: Tangents) -> list[jax.Array | None]:
     """`jax.linear_transpose` in the undefined arguments, leaving absent cotangents absent."""
     free = [index for index, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     used = [index for index, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
 
-    def linear(*values: Any) -> list[Any]:
-        results = vary(function, args, free)(*values)
+    def linear(*values: jax.Array) -> Leaves:
+        results = partial(function, args, free)(*values)
         return [results[index] for index in used]
 
     transposed = jax.linear_transpose(linear, *(struct(args[index].aval) for index in free))
@@ -53,7 +70,9 @@ def transpose(function: Flat, args: Sequence[Any], cotangents: Sequence[Any]) ->
     return [found.get(index) for index in range(len(args))]
 
 
-def vmap(function: Flat, axis: Any, in_axes: Any, out_axes: Any = 0) -> Flat:
+def vmap(
+    function: Flat, axis: MappedAxis, in_axes: Sequence[object], out_axes: Dims | int = 0
+) -> Flat:
     """`jax.vmap` over the axis that a batching rule was called for."""
     return jax.vmap(
         function,
@@ -65,16 +84,17 @@ def vmap(function: Flat, axis: Any, in_axes: Any, out_axes: Any = 0) -> Flat:
     )
 
 
-def batch_inline(function: Flat, axis: Any, args: Sequence[Any], dims: Sequence[Any]) -> Any:
+def batch_inline(function: Flat, axis: MappedAxis, args: Leaves, dims: Dims) -> tuple[Leaves, Dims]:
     """Batches the function's own operations. A result that needs no batch axis gets none."""
     out_dims: list[int | None] = []
 
+    # An identity function, whose batching rule tells which results are mapped.
     @jax.custom_batching.custom_vmap
-    def observe(*results: Any) -> Any:
+    def observe(*results: jax.Array) -> Leaves:
         return results
 
     @observe.def_vmap
-    def _(size: int, mapped: list[bool], *results: Any) -> Any:
+    def _(size: int, mapped: list[bool], *results: jax.Array) -> tuple[Leaves, Sequence[bool]]:
         out_dims[:] = [0 if flag else None for flag in mapped]
         return results, tuple(mapped)
 

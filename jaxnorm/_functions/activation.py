@@ -2,17 +2,17 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
-from jaxnorm._functions.checks import InputError
+from jaxnorm._common.checks import InputError
 from jaxnorm._maths.activations import DEFAULT_PARAMETERS, FORMULAS, Activation
 
 ActivationLike: TypeAlias = str | tuple[str, float] | Callable[[jax.Array], jax.Array] | None
 
 
-def parse(value: Any) -> tuple[Activation | None, Callable[[jax.Array], jax.Array] | None]:
+def parse(value: object) -> tuple[Activation | None, Callable[[jax.Array], jax.Array] | None]:
     """Splits the argument into an activation to fuse and a function to apply afterwards."""
     if value is None:
         return None, None

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Axes, AxisName, Groups
+from jaxnorm._functions import geometry
 from jaxnorm._functions.activation import ActivationLike
 from jaxnorm._functions.call import Geometry, Moments, call
-from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._functions.keywords import advise_on_keywords
 from jaxnorm._maths.problem import Implementation
 
@@ -64,7 +65,7 @@ def batch_norm(
         >>> print(y.ravel(), mean, var, count)
         [-1.  1.] [2.] [1.] [2.]
     """
-    with checks.blame("batch_norm"):
+    with checks.error_context("batch_norm"):
         x = checks.array("x", x)
         results = call(
             geometry.batch(x.shape, feature_axes),
@@ -109,7 +110,7 @@ def batch_norm_inference(
         >>> print(batch_norm_inference(jnp.array([[7.0]]), jnp.ones(1), jnp.full(1, 4), epsilon=0))
         [[3.]]
     """
-    with checks.blame("batch_norm_inference"):
+    with checks.error_context("batch_norm_inference"):
         x = checks.array("x", x)
         results = call(
             geometry.inference(x.shape, feature_axes),
@@ -153,7 +154,7 @@ def normalize(
         [[0. 2.]
          [0. 1.]]
     """
-    with checks.blame("normalize"):
+    with checks.error_context("normalize"):
         optional = {"scale": scale, "bias": bias}
         arrays, shape = checks.broadcastable(
             x=x, mean=mean, std=std, **{k: v for k, v in optional.items() if v is not None}
@@ -161,7 +162,6 @@ def normalize(
         results = call(
             Geometry("normalize", "std", (), tuple(range(len(shape)))),
             x=jnp.broadcast_to(arrays.pop("x"), shape),
-            var=arrays.pop("std"),
             epsilon=0.0,
             mask=mask,
             residual=residual,
@@ -192,7 +192,7 @@ def moments(
         >>> print(*moments(jnp.array([40000.0, 40001.0, 40002.0, 40003.0]), 0))
         40001.5 1.25 4.0
     """
-    with checks.blame("moments"):
+    with checks.error_context("moments"):
         x = checks.array("x", x)
         reduced = checks.axes("axes", axes, x.shape)
         results = call(

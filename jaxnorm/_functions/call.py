@@ -1,21 +1,33 @@
-"""Turns the arguments of any public function into the one `Problem`, and its results back."""
+"""Turns the arguments of any public function into a `Problem`, and its results back."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._autodiff.devices import merge_and_pool
+from jaxnorm._autodiff.pooling import merge_and_pool
 from jaxnorm._autodiff.solve import solve
-from jaxnorm._backends.elementwise import xp
+from jaxnorm._common import checks
+from jaxnorm._common.dtypes import promote
+from jaxnorm._common.elementwise import xp
 from jaxnorm._functions import activation as activations
-from jaxnorm._functions import checks, renormalization
+from jaxnorm._functions import renormalization
 from jaxnorm._maths import formulas
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.moments import SMALLEST_USUAL_EPSILON
-from jaxnorm._maths.problem import Arrays, Devices, Implementation, Problem, Spread, Summary
+from jaxnorm._maths.namespace import Operand
+from jaxnorm._maths.problem import (
+    Arrays,
+    Denominator,
+    Devices,
+    GivenStatistics,
+    Implementation,
+    Problem,
+    ShiftedMoments,
+)
 
 
 class Moments(NamedTuple):
@@ -32,29 +44,33 @@ class Geometry(NamedTuple):
     """What distinguishes one normalization from another."""
 
     layer: str
-    spread: Spread
+    denominator: Denominator
     reduced: tuple[int, ...]
     """Ignored where the statistics are given, as their shape tells."""
     features: tuple[int, ...]
     groups: int | None = None
     """Splits the one feature axis in two, and reduces the second part too."""
-    outputs: tuple[str, ...] = ("y",)
+    outputs: tuple[Literal["y", "moments"], ...] = ("y",)
     virtual_batches: int | None = None
     """Splits the first axis in two, and keeps the first part. Moments still cover all of it."""
 
 
 class Results(NamedTuple):
-    y: Any
-    total: Any
-    moments: Any
-    summary: Any
-    """The moments, with their mean still in two parts."""
+    """What a call returns. A field is `None` if the geometry does not ask for it."""
+
+    y: Operand
+    x_plus_residual: Operand
+    moments: Operand
+    """A `Moments`."""
+    shifted_moments: Operand
+    """The same as `ShiftedMoments`, whose mean is still in two parts."""
 
 
 class _Options(NamedTuple):
     devices: Devices | None
     activation: Activation | None
     unfused: bool
+    """Whether an activation is applied afterwards, so that y must not be rounded yet."""
     full_range: bool
     zero_centered_scale: bool
     dtype: np.dtype | None
@@ -64,17 +80,21 @@ class _Options(NamedTuple):
 def call(
     geometry: Geometry,
     *,
-    epsilon: Any,
-    axis_name: Any = None,
-    axis_index_groups: Any = None,
+    epsilon: ArrayLike,
+    axis_name: checks.AxisName = None,
+    axis_index_groups: checks.Groups = None,
     activation: activations.ActivationLike = None,
     zero_centered_scale: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
-    target: renormalization.Target | None = None,
-    **arrays: Any,
+    correction: renormalization.Correction | None = None,
+    **operands: ArrayLike | None,
 ) -> Results:
-    """Checks what has to be concrete, and leaves the rest to one cached trace."""
+    """Checks the static arguments here. The shapes are checked in a jitted function, once.
+
+    The operands are x, and any of `pre_residual`, `scale`, `bias`, `residual` and `mask`. Given
+    statistics are a `mean`, with a `var` or a `std`.
+    """
     fused, unfused = activations.parse(activation)
     epsilon = checks.epsilon(epsilon)
     options = _Options(
@@ -87,32 +107,27 @@ def call(
         checks.implementation(implementation),
     )
     arrays = {
-        name: checks.array(name, value) for name, value in arrays.items() if value is not None
+        name: checks.array(name, value) for name, value in operands.items() if value is not None
     }
-    results = _normalization(geometry, options, arrays, epsilon, target)
+    results = _normalization(geometry, options, arrays, epsilon, correction)
     if unfused is None:
         return results
     # Outside the jit, since the function may be new on every call, or hold variables of its own.
     return results._replace(y=unfused(results.y).astype(_dtypes(options.dtype, arrays)[1]))
 
 
-def needs_full_range(geometry: Geometry, epsilon: float | jax.Array) -> bool:
+def needs_full_range(geometry: Geometry, epsilon: ArrayLike) -> bool:
     """Whether the tiniest variances matter, as no epsilon is known to outweigh them."""
-    if geometry.spread == "norm" or "y" not in geometry.outputs:
+    if geometry.denominator == "norm" or "y" not in geometry.outputs:
         return True
-    return isinstance(epsilon, jax.core.Tracer) or float(epsilon) < SMALLEST_USUAL_EPSILON
+    return (
+        isinstance(epsilon, jax.core.Tracer) or float(np.asarray(epsilon)) < SMALLEST_USUAL_EPSILON
+    )
 
 
-def promote(*values: Any) -> np.dtype:
-    """The common floating dtype, whatever JAX's promotion mode. Integers count as float32."""
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*(value for value in values if value is not None))
-        return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.promote_types(dtype, "float32")
-
-
-def _dtypes(asked: np.dtype | None, arrays: dict[str, Any]) -> tuple[np.dtype, np.dtype]:
+def _dtypes(asked: np.dtype | None, arrays: dict[str, jax.Array]) -> tuple[np.dtype, np.dtype]:
     """The dtypes to compute in and to return."""
-    data = promote(arrays["x"], arrays.get("skip"))
+    data = promote(arrays["x"], arrays.get("pre_residual"))
     imaginary = [value.dtype for value in arrays.values() if jnp.iscomplexobj(value)]
     output = promote(data, *imaginary) if asked is None else asked
     if imaginary and not jnp.issubdtype(output, jnp.complexfloating):
@@ -129,7 +144,7 @@ def _normalization(
     options: _Options,
     given: dict[str, jax.Array],
     epsilon: jax.Array,
-    target: renormalization.Target | None,
+    correction: renormalization.Correction | None,
 ) -> Results:
     compute, output = _dtypes(options.dtype, given)
     asked = options.implementation
@@ -138,11 +153,11 @@ def _normalization(
     shape = given["x"].shape
     operands = _operands(geometry, given, compute, options.zero_centered_scale)
     reduced = geometry.reduced
-    if operands.summary is not None:
-        reduced = tuple(axis for axis, size in enumerate(operands.summary.var.shape) if size == 1)
-    if geometry.groups is not None:
+    if operands.given is not None:
+        reduced = tuple(axis for axis, size in enumerate(operands.given.mean.shape) if size == 1)
+    if (groups := geometry.groups) is not None:
         (channel,) = geometry.features
-        operands = jax.tree.map(lambda array: _split(array, channel, geometry.groups), operands)
+        operands = jax.tree.map(lambda array: _split(array, channel, groups), operands)
         reduced = tuple(axis + (axis >= channel) for axis in sorted({*reduced, channel}))
     parts = geometry.virtual_batches
     if parts is not None:
@@ -152,11 +167,11 @@ def _normalization(
     problem = Problem(
         layer=geometry.layer,
         axes=tuple(axis - operands.x.ndim for axis in reduced),
-        spread=geometry.spread,
+        denominator=geometry.denominator,
         compute_dtype=compute,
         output_dtype=(compute if options.unfused else output) if "y" in geometry.outputs else None,
-        summarize="moments" in geometry.outputs,
-        fixed=operands.summary is not None,
+        returns_moments="moments" in geometry.outputs,
+        fixed=operands.given is not None,
         full_range=options.full_range,
         devices=options.devices if parts is None else None,
         activation=options.activation,
@@ -166,19 +181,22 @@ def _normalization(
         epsilon = jnp.asarray(epsilon).astype(jnp.finfo(compute).dtype)
         operands = operands._replace(epsilon=epsilon)
         dropped = reduced if parts is None else (0, *reduced)
-        if target is not None:
-            mean, var = (jnp.expand_dims(value, dropped) for value in (target.mean, target.var))
-            target = target._replace(mean=mean, var=var)
-            operands = renormalization.correct(problem, operands, target)
+        if correction is not None:
+            mean, var = (
+                jnp.expand_dims(value, dropped) for value in (correction.mean, correction.var)
+            )
+            correction = correction._replace(mean=mean, var=var)
+            operands = renormalization.correct(problem, operands, correction)
         results = solve(problem, operands)
         y = None if results.y is None else results.y.reshape(shape)
-        if not problem.summarize:
-            return Results(y, results.total, None, None)
-        summary = results.summary
+        if not problem.returns_moments:
+            return Results(y, results.x_plus_residual, None, None)
+        shifted = results.moments
+        assert shifted is not None
         if parts is not None:
-            summary = merge_and_pool(problem, summary, epsilon, options.devices)
-        summary = jax.tree.map(lambda array: array.squeeze(dropped), summary)
-        return Results(y, results.total, to_moments(summary), summary)
+            shifted = merge_and_pool(problem, shifted, epsilon, options.devices)
+        shifted = jax.tree.map(lambda array: array.squeeze(dropped), shifted)
+        return Results(y, results.x_plus_residual, to_moments(shifted), shifted)
 
 
 def _operands(
@@ -187,10 +205,12 @@ def _operands(
     """Checks each array's shape, and brings it to the rank of x."""
     shape = given["x"].shape
     mask = given.get("mask")
-    arrays = {name: array.astype(promote(array)) for name, array in given.items() if name != "mask"}
+    arrays: dict[str, Operand] = {
+        name: array.astype(promote(array)) for name, array in given.items() if name != "mask"
+    }
     for name, array in arrays.items():
-        if name in ("residual", "skip"):
-            arrays[name] = _spread_over(given["x"], checks.per_element("residual", array, shape))
+        if name in ("residual", "pre_residual"):
+            arrays[name] = _broadcast_to(given["x"], checks.per_element("residual", array, shape))
         elif name != "x":
             arrays[name] = checks.per_feature(name, array, shape, geometry.features)
     if mask is not None:
@@ -202,9 +222,10 @@ def _operands(
     if "mean" not in arrays:
         return Arrays(**arrays)
     mean = arrays.pop("mean").astype(compute)
-    var = arrays.pop("var").real.astype(jnp.finfo(compute).dtype)
-    mean, var = jnp.broadcast_arrays(mean, var)
-    return Arrays(**arrays, summary=Summary(shift=mean, var=var))
+    name = "std" if "std" in arrays else "var"
+    second = arrays.pop(name).real.astype(jnp.finfo(compute).dtype)
+    mean, second = jnp.broadcast_arrays(mean, second)
+    return Arrays(**arrays, given=GivenStatistics(mean, **{name: second}))
 
 
 def _as_flags(mask: jax.Array) -> jax.Array:
@@ -218,17 +239,17 @@ def _stop_padding_gradient(residual: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(live, residual, jax.lax.stop_gradient(residual))
 
 
-def _spread_over(x: jax.Array, array: jax.Array) -> jax.Array:
+def _broadcast_to(x: jax.Array, array: jax.Array) -> jax.Array:
     """Broadcasts straight to x's sharding, so that the gradient is summed before it is gathered."""
     return array if array.shape == x.shape else array + jnp.zeros_like(x, array.dtype)
 
 
-def _split(array: jax.Array, axis: int, groups: Any) -> jax.Array:
+def _split(array: jax.Array, axis: int, groups: int) -> jax.Array:
     size = array.shape[axis]
     parts = (1, 1) if size == 1 else (groups, size // groups)
     return array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
 
 
-def to_moments(summary: Summary) -> Moments:
-    pivot, unit, count = jax.lax.stop_gradient((summary.pivot, summary.unit, summary.count))
-    return Moments(pivot + summary.shift, summary.var * unit * unit, count)
+def to_moments(shifted: ShiftedMoments) -> Moments:
+    pivot, prescale, count = jax.lax.stop_gradient((shifted.pivot, shifted.prescale, shifted.count))
+    return Moments(pivot + shifted.shift, shifted.scaled_var * prescale * prescale, count)

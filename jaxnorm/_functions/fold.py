@@ -1,14 +1,12 @@
 """Folding a batch norm into the kernel before it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import promote
-from jaxnorm._functions.checks import Axes, InputError
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Axes, InputError
+from jaxnorm._common.dtypes import promote
 
 
 def fold_batch_norm(
@@ -48,7 +46,7 @@ def fold_batch_norm(
     """
     optional = {"scale": scale, "bias": bias, "kernel_bias": kernel_bias}
     given = {"mean": mean, "var": var} | {k: v for k, v in optional.items() if v is not None}
-    with checks.blame("fold_batch_norm"):
+    with checks.error_context("fold_batch_norm"):
         weights, epsilon = jnp.asarray(checks.array("kernel", kernel)), checks.epsilon(epsilon)
         axes = checks.axes("feature_axes", feature_axes, weights.shape)
         features = tuple(weights.shape[axis] for axis in axes)
@@ -60,7 +58,7 @@ def fold_batch_norm(
                     f"{features} output features along axes {axes}. Check feature_axes."
                 )
     dtype = promote(weights, *arrays.values(), jnp.float32)
-    wide: dict[str, Any] = {name: jnp.asarray(value, dtype) for name, value in arrays.items()}
+    wide = {name: jnp.asarray(value, dtype) for name, value in arrays.items()}
     factor = jax.lax.rsqrt(wide["var"] + jnp.asarray(epsilon).astype(dtype))
     if scale is not None:
         factor *= wide["scale"] + int(zero_centered_scale)

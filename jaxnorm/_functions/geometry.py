@@ -2,10 +2,10 @@
 
 import jax
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Axes, InputError, Shape
 from jaxnorm._functions.call import Geometry
-from jaxnorm._functions.checks import Axes, InputError, Shape
-from jaxnorm._maths.problem import Spread
+from jaxnorm._maths.problem import Denominator
 
 
 def batch(shape: Shape, feature_axes: Axes, name: str = "feature_axes") -> Geometry:
@@ -43,10 +43,10 @@ def inference(shape: Shape, feature_axes: Axes) -> Geometry:
 
 
 def layer(
-    name: str, spread: Spread, shape: Shape, reduction_axes: Axes, feature_axes: Axes
+    name: str, denominator: Denominator, shape: Shape, reduction_axes: Axes, feature_axes: Axes
 ) -> Geometry:
     reduced = checks.axes("reduction_axes", reduction_axes, shape)
-    return Geometry(name, spread, reduced, checks.axes("feature_axes", feature_axes, shape))
+    return Geometry(name, denominator, reduced, checks.axes("feature_axes", feature_axes, shape))
 
 
 def instance(shape: Shape, feature_axes: Axes) -> Geometry:

@@ -3,10 +3,11 @@
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Axes, AxisName, Groups
+from jaxnorm._functions import geometry
 from jaxnorm._functions.activation import ActivationLike
 from jaxnorm._functions.call import Geometry, call
-from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._functions.keywords import advise_on_keywords
 from jaxnorm._maths.problem import Implementation
 
@@ -45,7 +46,7 @@ def group_norm(
         ...     print(group_norm(jnp.array([[1.0, 3.0, 50.0, 10.0]]), num_groups=2))
         [[-1.  1.  1. -1.]]
     """
-    with checks.blame("group_norm"):
+    with checks.error_context("group_norm"):
         x = checks.array("x", x)
         results = call(
             geometry.group(x.shape, num_groups, feature_axis, reduction_axes),
@@ -92,7 +93,7 @@ def instance_norm(
         [[[-1.  1.]
           [ 1. -1.]]]
     """
-    with checks.blame("instance_norm"):
+    with checks.error_context("instance_norm"):
         x = checks.array("x", x)
         results = call(
             geometry.instance(x.shape, feature_axes),
@@ -134,7 +135,7 @@ def l2_normalize(
         ...     print(l2_normalize(jnp.array([3e30, 4e30])))
         [0.6 0.8]
     """
-    with checks.blame("l2_normalize"):
+    with checks.error_context("l2_normalize"):
         x = checks.array("x", x)
         results = call(
             Geometry("l2_normalize", "norm", checks.axes("axis", axis, x.shape), ()),

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Axes, AxisName, Groups
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions import geometry
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.call import Results, call, promote
-from jaxnorm._functions.checks import Axes, AxisName, Groups
+from jaxnorm._functions.call import Results, call
 from jaxnorm._functions.keywords import advise_on_keywords
-from jaxnorm._maths.problem import Implementation, Spread
+from jaxnorm._maths.problem import Denominator, Implementation
 
 
 @advise_on_keywords
@@ -103,7 +105,7 @@ def add_layer_norm(
         [-1.  1.] [1. 7.]
     """
     results = _normalize("add_layer_norm", "variance", add_first=True, **locals())
-    return results.y, results.total
+    return results.y, results.x_plus_residual
 
 
 @advise_on_keywords
@@ -135,12 +137,12 @@ def add_rms_norm(
         [0.2 1.4] [1. 7.]
     """
     results = _normalize("add_rms_norm", "mean_square", add_first=True, **locals())
-    return results.y, results.total
+    return results.y, results.x_plus_residual
 
 
 def _normalize(
     name: str,
-    spread: Spread,
+    denominator: Denominator,
     *,
     add_first: bool,
     x: ArrayLike,
@@ -149,13 +151,15 @@ def _normalize(
     **keywords: Any,
 ) -> Results:
     """Takes a caller's `locals()`, which are its arguments only while it has assigned nothing."""
-    with checks.blame(name):
+    with checks.error_context(name):
         shape = (x := checks.array("x", x)).shape
         checks.not_normalized_shape(keywords["scale"], shape)
-        layout = geometry.layer(name, spread, shape, reduction_axes, feature_axes)
+        layout = geometry.layer(name, denominator, shape, reduction_axes, feature_axes)
         if not add_first:
             return call(layout, x=x, **keywords)
-        skip = keywords.pop("residual")
-        if skip is None:
-            return call(layout, x=x, **keywords)._replace(total=jnp.asarray(x, promote(x)))
-        return call(layout, x=x, skip=checks.array("residual", skip), **keywords)
+        pre_residual = keywords.pop("residual")
+        if pre_residual is None:
+            return call(layout, x=x, **keywords)._replace(
+                x_plus_residual=jnp.asarray(x, promote(x))
+            )
+        return call(layout, x=x, pre_residual=checks.array("residual", pre_residual), **keywords)

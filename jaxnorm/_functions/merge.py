@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import devices
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import Moments, promote, to_moments
-from jaxnorm._functions.checks import InputError, InputTypeError
-from jaxnorm._maths.problem import Problem, Summary
+from jaxnorm._autodiff import pooling
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, InputTypeError
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions.call import Moments, to_moments
+from jaxnorm._maths.problem import Problem, ShiftedMoments
 
 
 def merge_moments(*parts: Moments, axis: int | None = None) -> Moments:
@@ -27,7 +28,7 @@ def merge_moments(*parts: Moments, axis: int | None = None) -> Moments:
         >>> print(*merge_moments(low, high))
         5.5 25.25 4.0
     """
-    with checks.blame("merge_moments"):
+    with checks.error_context("merge_moments"):
         arrays, shape = checks.broadcastable(**_fields(parts))
         if axis is not None:
             if not -len(shape) <= checks.integer("axis", axis) < len(shape):
@@ -57,20 +58,22 @@ def _merge(parts: list[Moments], axis: int | None) -> Moments:
     zero = sum(jnp.zeros_like(leaf, dtype) for leaf in jax.tree.leaves(parts))
 
     def joined(values: tuple[jax.Array, ...]) -> jax.Array:
-        spread = [value.astype(dtype) + zero for value in values]
+        full = [value.astype(dtype) + zero for value in values]
         if axis is None:
-            return jnp.stack(spread)
-        return jnp.concatenate([jnp.moveaxis(value, axis, 0) for value in spread])
+            return jnp.stack(full)
+        return jnp.concatenate([jnp.moveaxis(value, axis, 0) for value in full])
 
     mean, var, count = map(joined, zip(*parts, strict=True))
     var, count = var.real, count.real
     mean, var = jnp.where(count > 0, mean, 0), jnp.where(count > 0, var, 0)
     pivot = jax.lax.stop_gradient(mean)
-    return to_moments(merge_summaries(Summary(pivot, mean - pivot, jnp.ones_like(var), var, count)))
+    return to_moments(
+        merge_shifted(ShiftedMoments(pivot, mean - pivot, jnp.ones_like(var), var, count))
+    )
 
 
-def merge_summaries(parts: Summary) -> Summary:
+def merge_shifted(parts: ShiftedMoments) -> ShiftedMoments:
     """Merges along the leading axis, and drops it. Unlike in `Moments`, no mean is rounded."""
     problem = Problem("merge_moments", (), "variance", parts.pivot.dtype, None)
-    merged = devices.merge(problem, parts, jnp.zeros((), parts.var.dtype))
+    merged = pooling.merge(problem, parts, jnp.zeros((), parts.scaled_var.dtype))
     return jax.tree.map(lambda array: array[0], merged)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._functions import checks, geometry, renormalization
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
+from jaxnorm._functions import geometry, renormalization
 from jaxnorm._functions.call import Geometry, Moments
-from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._layers import common
 from jaxnorm._layers import running as averages
 from jaxnorm._layers import tally as tallies
@@ -93,7 +94,7 @@ def step(
     if size is not None and not (initializing and shape[0] % size):
         layout = geometry.virtual_batches(layout, arrays["x"], size)
     if running is not None and limits is not None:
-        arrays["target"] = renormalization.Target(*running, *limits)
+        arrays["correction"] = renormalization.Correction(*running, *limits)
     y, _, moments, _ = common.normalize(
         layer, layout, pooled=not initializing, initializing=initializing, **arrays
     )
@@ -123,10 +124,10 @@ def _observe(
     )
     if not layer.frozen:
         results = normalize(layout, **arrays)
-        return results.y, results.summary
+        return results.y, results.shifted_moments
     only = {"x": arrays["x"], "mask": arrays["mask"], "activation": None}
     results = normalize(layout._replace(outputs=("moments",)), **only)
-    return _evaluate(layer, layout, running, arrays), results.summary
+    return _evaluate(layer, layout, running, arrays), results.shifted_moments
 
 
 def _checked_count(count: Any, shape: Shape) -> Any:

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._functions import checks, geometry
-from jaxnorm._functions.call import Geometry, Results, call, promote
-from jaxnorm._functions.checks import Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Shape
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions import geometry
+from jaxnorm._functions.call import Geometry, Results, call
 
 
 def layer_geometry(layer: Any, shape: Shape) -> Geometry:
@@ -73,7 +75,7 @@ def normalize(
 def _warn_of_single_value(layer: Any, layout: Geometry, shape: Shape) -> None:
     parts = layout.groups or layout.virtual_batches or 1
     count = math.prod(shape[axis] for axis in layout.reduced) // parts
-    if layout.spread == "variance" and count == 1:
+    if layout.denominator == "variance" and count == 1:
         advice = (
             "Pass use_running_average=True to evaluate one example, or train on larger batches."
             if layout.layer == "batch_norm"

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import Geometry, promote
-from jaxnorm._functions.checks import InputError, Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions.call import Geometry
 
 
 def class_count(value: Any) -> int:

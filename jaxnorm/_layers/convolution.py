@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import promote
-from jaxnorm._functions.checks import InputError, Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
+from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._layers import batch, common
 from jaxnorm._layers.running import Running

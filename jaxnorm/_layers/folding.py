@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
+from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.batch import batch_norm_inference
-from jaxnorm._functions.call import promote
-from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._layers import batch, common, trees
 from jaxnorm._layers.dataflow import Graph, Obstacle, Rescaling, Value, absorb

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import promote
-from jaxnorm._functions.checks import InputError, InputTypeError, Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, InputTypeError, Shape
+from jaxnorm._common.dtypes import promote
 
 KEYS = {
     "scale": "weight",
@@ -43,7 +43,7 @@ def conv_kernel_from_torch(weight: Any) -> jax.Array:
         >>> conv_kernel_from_torch(np.ones((64, 3, 7, 5), "float32")).shape
         (7, 5, 3, 64)
     """
-    with checks.blame("conv_kernel_from_torch"):
+    with checks.error_context("conv_kernel_from_torch"):
         weight = array("weight", weight)
         if weight.ndim < 3:
             raise InputError(
@@ -65,7 +65,7 @@ def dense_kernel_from_torch(weight: Any, *, flattened: Sequence[int] | None = No
         >>> print(dense_kernel_from_torch(np.array([[0.0, 1, 2, 3]]), flattened=(2, 2)).ravel())
         [0. 2. 1. 3.]
     """
-    with checks.blame("dense_kernel_from_torch"):
+    with checks.error_context("dense_kernel_from_torch"):
         weight = array("weight", weight)
         if weight.ndim != 2:
             raise InputError(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import sharding
-from jaxnorm._functions.call import Moments, promote
+from jaxnorm._common import sharding
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions.call import Moments
 
 
 class Running(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxnorm._functions.checks import InputError, InputTypeError
+from jaxnorm._common.checks import InputError, InputTypeError
 from jaxnorm._layers.pytorch import KEYS, array
 from jaxnorm._layers.trees import Path
 

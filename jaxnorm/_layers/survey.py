@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._functions.checks import InputError, InputTypeError
+from jaxnorm._common.checks import InputError, InputTypeError
 from jaxnorm._layers import tally as tallies
 from jaxnorm._layers.tally import Tally
 from jaxnorm._layers.trees import Path, name

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import sharding
-from jaxnorm._functions.call import promote, to_moments
-from jaxnorm._functions.merge import merge_summaries
+from jaxnorm._common import sharding
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions.call import to_moments
+from jaxnorm._functions.merge import merge_shifted
 from jaxnorm._layers import running
-from jaxnorm._maths.problem import Summary
+from jaxnorm._maths.problem import ShiftedMoments
 
 _calls: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("calls")
 
@@ -36,7 +37,7 @@ class Settings(NamedTuple):
 
 
 class Tally(NamedTuple):
-    summary: Summary
+    summary: ShiftedMoments
     batches: Any
     """How many calls the summary holds."""
     spoiled: Any
@@ -57,10 +58,12 @@ def ranking() -> Iterator[None]:
 def empty(mean: Any) -> Tally:
     centre = jnp.zeros_like(mean, promote(mean, jnp.float32))
     zero = centre.real
-    return Tally(Summary(centre, centre, zero + 1, zero, zero), zero, zero, Settings(*[zero] * 6))
+    return Tally(
+        ShiftedMoments(centre, centre, zero + 1, zero, zero), zero, zero, Settings(*[zero] * 6)
+    )
 
 
-def add(tally: Tally, layer: Any, summary: Summary) -> Tally:
+def add(tally: Tally, layer: Any, summary: ShiftedMoments) -> Tally:
     """The tally after one more call of the layer."""
     settings = Settings(
         precedence=1 / next(_calls.get()),
@@ -74,7 +77,7 @@ def add(tally: Tally, layer: Any, summary: Summary) -> Tally:
 
 
 @jax.jit
-def _add(tally: Tally, summary: Summary, settings: Settings) -> Tally:
+def _add(tally: Tally, summary: ShiftedMoments, settings: Settings) -> Tally:
     summary = jax.tree.map(
         lambda old, new: running.stored_like(old, sharding.shard_like(old, new.reshape(old.shape))),
         tally.summary,
@@ -98,7 +101,7 @@ def merge(first: Tally, second: Tally) -> Tally:
     with jax.numpy_dtype_promotion("standard"):
         parts = jax.tree.map(lambda *pair: jnp.stack(pair), first.summary, second.summary)
     return Tally(
-        merge_summaries(parts),
+        merge_shifted(parts),
         first.batches + second.batches,
         first.spoiled + second.spoiled,
         jax.tree.map(jnp.maximum, first.settings, second.settings),

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import Geometry, call, promote
-from jaxnorm._functions.checks import InputError, Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
+from jaxnorm._common.dtypes import promote
+from jaxnorm._functions.call import Geometry, call
 from jaxnorm._layers import common
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Shape
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.checks import Shape
 from jaxnorm._layers import common
 from jaxnorm._maths.problem import Implementation
 
@@ -24,9 +24,9 @@ class Extras(nn.Module, kw_only=True):
     implementation: Implementation | None = None
 
 
-def blame(module: nn.Module) -> AbstractContextManager[None]:
+def error_context(module: nn.Module) -> AbstractContextManager[None]:
     path = "/".join(module.path)
-    return checks.blame(type(module).__name__ + (f" at {path}" if path else ""))
+    return checks.error_context(type(module).__name__ + (f" at {path}" if path else ""))
 
 
 def scale_and_bias(module: Any, shape: Shape) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from flax import errors
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.checks import AxisName, Groups, Shape
+from jaxnorm._common import checks
+from jaxnorm._common.checks import AxisName, Groups, Shape
 from jaxnorm._functions.renormalization import Limits
 from jaxnorm._layers import batch, common, conditional, convolution
 from jaxnorm._layers.running import Running, counts_updates
@@ -150,7 +150,7 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
 
         `renorm_limits` overrides the attribute, and may be traced, for a schedule.
         """
-        with base.blame(self):
+        with base.error_context(self):
             shape = (x := checks.array("x", x)).shape
             layout = batch.batch_geometry(self, shape)
             features = common.feature_shape(layout, shape)
@@ -197,7 +197,7 @@ class ConditionalBatchNorm(_KeywordBatchNorm):
 
         A label out of range raises, or where it is traced, makes that example's output NaN.
         """
-        with base.blame(self):
+        with base.error_context(self):
             shape = (x := checks.array("x", x)).shape
             layout = batch.batch_geometry(self, shape)
             features, classes = (
@@ -259,7 +259,7 @@ class ConvBatchNorm(_KeywordBatchNorm):
         renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
-        with base.blame(self):
+        with base.error_context(self):
             shape = (x := checks.array("x", x)).shape
             channels = shape[convolution.channel_axis(self, shape)]
             kernel_shape = convolution.kernel_shape(self, channels, self.features)

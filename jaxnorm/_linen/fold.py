@@ -10,8 +10,8 @@ import flax.linen as nn
 import jax
 from flax import core, traverse_util
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import promote
+from jaxnorm._common import checks
+from jaxnorm._common.dtypes import promote
 from jaxnorm._layers import common, folding, trees
 from jaxnorm._layers.batch import batch_geometry
 from jaxnorm._linen import base, batch, interception
@@ -58,7 +58,7 @@ def _marker(survey: folding.Survey) -> Callable[..., Any]:
             return proceed(*args, **kwargs)
         parameters = [arrays[name] for name in ("scale", "bias") if used[name]]
         floor = promote(*parameters) if parameters else None
-        with base.blame(layer):
+        with base.error_context(layer):
             return survey.mark(layer.path, layer, given["x"], given.get("residual"), arrays, floor)
 
     return mark
@@ -81,7 +81,7 @@ class _Shifter:
 
 
 def _shift(layer: Any, *_: Any, given: dict[str, Any], floor: Any, **__: Any) -> jax.Array:
-    with base.blame(layer):
+    with base.error_context(layer):
         if not (layer.is_initializing() or layer.has_variable("params", "shift")):
             raise checks.InputError(
                 "this layer was folded, and has no `shift` among these variables. Apply the folded "
@@ -137,7 +137,7 @@ def fold(
         >>> folded.apply(variables, x).shape
         (2, 4)
     """
-    with checks.blame("fold"):
+    with checks.error_context("fold"):
         if not isinstance(module, nn.Module) or not isinstance(variables, Mapping):
             raise checks.InputTypeError(
                 f"it takes a linen module and its variables, but got a {type(module).__name__} and "

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 from flax.linen import normalization
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._linen import batch, norms, weights
 from jaxnorm._maths.problem import Implementation
 
@@ -102,7 +102,7 @@ def intercept(*, implementation: Implementation | None = None) -> Iterator[None]
         ...     print(y)
         [-1.342 -0.447  0.447  1.342]
     """
-    with checks.blame("intercept"):
+    with checks.error_context("intercept"):
         checks.implementation(implementation)
     with _implementation(implementation), intercepting(_run_ours):
         yield

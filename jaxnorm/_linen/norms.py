@@ -7,15 +7,16 @@ import flax.linen as nn
 import jax
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Shape
+from jaxnorm._functions import geometry
 from jaxnorm._functions.call import Geometry
-from jaxnorm._functions.checks import Shape
 from jaxnorm._layers import common
 from jaxnorm._linen import base
 
 
 def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **arrays: Any) -> Any:
-    with base.blame(module):
+    with base.error_context(module):
         checks.not_width(module.epsilon)
         x = checks.array("x", x)
         layout = lay_out(module, x.shape)

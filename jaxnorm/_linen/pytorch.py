@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 from flax import core, traverse_util
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._layers import pytorch, state_dict, trees
 from jaxnorm._linen import batch, norms
 
@@ -50,7 +50,7 @@ def load_torch(
         >>> print(load_torch(variables, state, "final")["params"]["scale"])
         [2. 3.]
     """
-    with checks.blame("load_torch"):
+    with checks.error_context("load_torch"):
         if not isinstance(variables, Mapping) or not {"params", "batch_stats"} & {*variables}:
             raise checks.InputTypeError(
                 "variables must hold 'params' or 'batch_stats', as init returns them. For NNX, use "
@@ -125,7 +125,7 @@ def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
         >>> module.momentum, module.apply(variables, jnp.ones((1, 5, 5, 8))).shape
         (0.75, (1, 5, 5, 8))
     """
-    with checks.blame("from_torch"):
+    with checks.error_context("from_torch"):
         name, features, options, state = pytorch.equivalent(layer, options)
         kind = getattr(batch if name == "BatchNorm" else norms, name)
         module = kind(**options)

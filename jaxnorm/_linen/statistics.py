@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import flax.linen as nn
 import jax
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._layers import diagnosis, recalibration
 from jaxnorm._layers.survey import Observer, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
@@ -49,7 +49,7 @@ def recalibrate(
         >>> print(stored["mean"], stored["var"])
         [5.5] [25.25]
     """
-    with checks.blame("recalibrate"):
+    with checks.error_context("recalibrate"):
         stored, observe = _observer(model, variables, call, rngs)
         found = survey(observe, stored, batches, progress)
     for path, values in recalibration.settle(stored, found).items():
@@ -75,7 +75,7 @@ def diagnose(
         layer    channels  median gap  max gap  min ratio  max ratio  dead  bad batch  bad running
         (model)         1           3        3          2          2     0          0            0
     """
-    with checks.blame("diagnose"):
+    with checks.error_context("diagnose"):
         stored, observe = _observer(model, variables, call, rngs)
         return diagnosis.compare(stored, survey(observe, stored, [batch], False))
 

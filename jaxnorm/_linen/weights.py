@@ -21,7 +21,7 @@ def _call_wrapped(
     module: Any, transform: Callable[..., Any], args: Any, kwargs: Any, **options: Any
 ) -> Any:
     def normalize(variables: Any) -> Any:
-        with base.blame(module):
+        with base.error_context(module):
             return jax.tree.map_with_path(functools.partial(transform, module), variables)
 
     def forward(layer: nn.Module) -> Any:

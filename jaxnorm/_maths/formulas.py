@@ -10,7 +10,7 @@ With sums over the n elements of one statistic, and w = 1 / n:
                 g    = dz * scale                           dscale = sum(dz * xhat), dbias = sum(dz)
                 dx   = rstd * g + offset + slope * xhat
 
-The first term of dx holds the statistics still. The other two come through them, since
+The first term of dx treats the statistics as constants. The other two come through them, since
 d(mean)/dx = w and d(var)/dx = 2 w xhat / rstd:
 
     offset = w * (dmean - rstd * sum(g))
@@ -24,49 +24,58 @@ All of this is plain arithmetic on `xp`, a back end's namespace of element-wise 
 XLA and the kernels run the same lines. A back end adds the sums and the loops.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxnorm._maths.problem import Arrays, Line, Problem, Statistics, Summary, Sums, Value
+from jaxnorm._maths.namespace import Namespace, Operand
+from jaxnorm._maths.problem import (
+    Arrays,
+    DxCoefficients,
+    Problem,
+    SavedStatistics,
+    ShiftedMoments,
+    Sums,
+)
 
 
-def plus(left: Value, right: Value) -> Value:
+def plus(left: Operand, right: Operand) -> Operand:
     """A sum in which an absent term counts as 0."""
     if left is None or right is None:
         return right if left is None else left
     return left + right
 
 
-def times(value: Value, factor: Value) -> Value:
+def times(value: Operand, factor: Operand) -> Operand:
     return value if factor is None else value * factor
 
 
-def keep(xp: Any, where: Value, value: Value) -> Value:
-    """Zeroes what a mask leaves out. A product would let NaN through."""
+def keep(xp: Namespace, where: Operand, value: Operand) -> Operand:
+    """Zeroes what a mask leaves out. Multiplying by the mask would let NaN through."""
     return value if where is None or value is None else xp.where(where, value, 0.0)
 
 
-def _standardize(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
+def _standardize(xp: Namespace, arrays: Arrays) -> tuple[Operand, Operand]:
     """Returns xhat, and where it depends on x: everywhere but at non-finite masked elements."""
-    pivot, shift, rstd, _, prescale = arrays.statistics
-    centered = times(arrays.x, prescale)
+    assert arrays.statistics is not None
+    pivot, shift, rstd, _, downscale = arrays.statistics
+    centered = times(arrays.x, downscale)
     for part in (pivot, shift):
         centered = centered if part is None else centered - part
     live = None if arrays.mask is None else arrays.mask | xp.isfinite(centered * rstd)
     return keep(xp, live, centered) * rstd, live
 
 
-def live_residual(xp: Any, mask: Value, residual: Value) -> Value:
+def live_residual(xp: Namespace, mask: Operand, residual: Operand) -> Operand:
     """Where the residual is added: everywhere but at non-finite masked elements."""
     return None if mask is None or residual is None else mask | xp.isfinite(residual)
 
 
-def _preactivation(xp: Any, arrays: Arrays, xhat: Value) -> Value:
+def _preactivation(xp: Namespace, arrays: Arrays, xhat: Operand) -> Operand:
     residual = keep(xp, live_residual(xp, arrays.mask, arrays.residual), arrays.residual)
     return plus(plus(times(xhat, arrays.scale), arrays.bias), residual)
 
 
-def output(xp: Any, problem: Problem, arrays: Arrays) -> Value:
-    """y."""
+def output(xp: Namespace, problem: Problem, arrays: Arrays) -> Operand:
+    """The forward formula, from x to y."""
     z = _preactivation(xp, arrays, _standardize(xp, arrays)[0])
     return z if problem.activation is None else problem.activation(xp, z)[0]
 
@@ -74,13 +83,13 @@ def output(xp: Any, problem: Problem, arrays: Arrays) -> Value:
 class Pulled(NamedTuple):
     """dy, pulled back to the standardized value. Without dy, only `xhat` is present."""
 
-    xhat: Value
-    dz: Value = None
-    live_dz: Value = None
+    xhat: Operand
+    dz: Operand = None
+    live_dz: Operand = None
     """dz where xhat depends on x, and 0 elsewhere. Times the scale, it is g."""
 
 
-def pull_back(xp: Any, problem: Problem, arrays: Arrays) -> Pulled:
+def pull_back(xp: Namespace, problem: Problem, arrays: Arrays) -> Pulled:
     """Recomputes xhat and z from x, which is why neither has to be saved."""
     xhat, live = _standardize(xp, arrays)
     dz = arrays.dy
@@ -92,7 +101,7 @@ def pull_back(xp: Any, problem: Problem, arrays: Arrays) -> Pulled:
 
 
 def summands(problem: Problem, pulled: Pulled) -> Arrays:
-    """The terms of every reduction in the backward pass, but for the scale: see `scaled`."""
+    """The terms of each sum in the backward pass. Those of `sums` still lack the scale."""
     xhat, dz, live_dz = pulled
     weighted = dz * xhat
     return Arrays(
@@ -100,44 +109,52 @@ def summands(problem: Problem, pulled: Pulled) -> Arrays:
     )
 
 
-def scaled(sums: Sums, scale: Value) -> Sums:
+def scaled(sums: Sums | None, scale: Operand) -> Sums:
     """Applies the scale to terms of the sums, or to partial sums over which it is constant."""
-    return Sums(*(None if part is None else times(part, scale) for part in sums))
+    return Sums(*(None if part is None else times(part, scale) for part in sums or Sums()))
 
 
-def moments_line(xp: Any, statistics: Statistics, unit: Value, cotangent: Summary) -> Line:
+def coefficients_from_moments(
+    xp: Namespace, statistics: SavedStatistics, prescale: Operand, cotangent: ShiftedMoments
+) -> DxCoefficients:
     """The dmean and dvar terms of the offset and the slope."""
-    rstd, weight = statistics.rstd, statistics.weight
+    rstd, weight = statistics.rstd, statistics.element_weight
     offset = None if cotangent.shift is None else weight * cotangent.shift
-    if cotangent.var is None:
-        return Line(offset)
-    std_in_units = 1 / xp.where(rstd == 0, 1.0, rstd * unit)
-    return Line(offset, cotangent.var * std_in_units * (2 * weight / unit))
+    if cotangent.scaled_var is None:
+        return DxCoefficients(offset)
+    scaled_std = 1 / xp.where(rstd == 0, 1.0, rstd * prescale)
+    return DxCoefficients(offset, cotangent.scaled_var * scaled_std * (2 * weight / prescale))
 
 
-def full_line(statistics: Statistics, sums: Sums | None, line: Line | None) -> Line:
-    """Adds the terms that come from y to `moments_line`."""
+def dx_coefficients(
+    statistics: SavedStatistics, sums: Sums | None, coefficients: DxCoefficients | None
+) -> DxCoefficients:
+    """Adds the terms that come from y to `coefficients_from_moments`."""
     through_y = (
-        None if total is None else total * -statistics.weight * statistics.rstd
+        None if total is None else total * -statistics.element_weight * statistics.rstd
         for total in sums or Sums()
     )
-    return Line(*map(plus, through_y, line or Line()))
+    return DxCoefficients(*map(plus, through_y, coefficients or DxCoefficients()))
 
 
-def input_gradient(xp: Any, arrays: Arrays, pulled: Pulled, line: Line) -> Value:
-    """dx, with the cotangent of x + skip if that was returned too."""
+def input_gradient(
+    xp: Namespace, arrays: Arrays, pulled: Pulled, coefficients: DxCoefficients | None
+) -> Operand:
+    """dx, with the cotangent of x + pre_residual if that was returned too."""
+    assert arrays.statistics is not None
+    offset, slope = coefficients or DxCoefficients()
     direct = None
     if pulled.dz is not None:
         direct = times(pulled.live_dz, arrays.scale) * arrays.statistics.rstd
-    sloped = None if line.slope is None else line.slope * pulled.xhat
-    dx = plus(direct, keep(xp, arrays.mask, plus(sloped, line.offset)))
-    return plus(times(dx, arrays.statistics.prescale), arrays.dtotal)
+    sloped = None if slope is None else slope * pulled.xhat
+    dx = plus(direct, keep(xp, arrays.mask, plus(sloped, offset)))
+    return plus(times(dx, arrays.statistics.downscale), arrays.d_x_plus_residual)
 
 
-def spread_gradient(problem: Problem, statistics: Statistics, sums: Sums) -> Value:
+def denominator_gradient(problem: Problem, statistics: SavedStatistics, sums: Sums) -> Operand:
     """The gradient, per statistic, of epsilon or of a given variance or std."""
-    rstd, weight = statistics.rstd, statistics.weight
-    of_divisor = times(-rstd * sums.weighted, statistics.prescale)
-    if problem.spread == "std":
+    rstd, weight = statistics.rstd, statistics.element_weight
+    of_divisor = times(-rstd * sums.sum_g_xhat, statistics.downscale)
+    if problem.denominator == "std":
         return of_divisor
-    return of_divisor * (1 - weight if problem.spread == "norm" else 0.5 * rstd)
+    return of_divisor * (1 - weight if problem.denominator == "norm" else 0.5 * rstd)

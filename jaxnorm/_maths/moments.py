@@ -1,102 +1,127 @@
-"""From sums over x to its moments, and from those to what standardizes it."""
+"""From sums over x to its moments, and from those to the statistics that standardize it.
+
+The sums are of d = x - pivot and of (d / prescale)^2. A pivot near the mean keeps the variance from
+cancelling (the "shifted data" algorithm), and the prescale keeps the squares in range.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxnorm._maths.formulas import keep, times
-from jaxnorm._maths.problem import Arrays, Problem, Statistics, Summary, Value
+from jaxnorm._maths.namespace import Namespace, Operand
+from jaxnorm._maths.problem import (
+    Arrays,
+    GivenStatistics,
+    Origin,
+    Problem,
+    SavedStatistics,
+    ShiftedMoments,
+)
 
 _ORDINARY = 2.0**16
-_PRESCALE = 2.0**-32
+"""Deviations between this and its inverse can be squared as they are."""
+_DOWNSCALE = 2.0**-32
 SMALLEST_USUAL_EPSILON = 9e-13
-"""From here up, epsilon hides the variances under 2e-19 that `usual_unit` flushes to 0."""
+"""From here up, epsilon outweighs the variances under 2e-19 that `usual_prescale` flushes to 0."""
 
 
-def usual_unit(problem: Problem) -> float:
-    """One unit for all data: 2^32 in float32, so that deviations of 1e24 can be squared."""
+class PowerSums(NamedTuple):
+    """d and (d / prescale)^2, or their sums. Without centring there is no first."""
+
+    first: Operand
+    second: Operand
+
+
+def usual_prescale(problem: Problem) -> float:
+    """A constant that needs no look at x: 2^32 in float32, so that 1e24 can be squared."""
     return 2.0 ** (np.finfo(problem.compute_dtype).maxexp // 4)
 
 
-def choose_unit(xp: Any, problem: Problem, magnitude: Value, epsilon: Value) -> Value:
-    """A unit in which deviations of this magnitude, and epsilon, can be squared: usually 1."""
-    floor = epsilon if problem.spread == "norm" else xp.sqrt(epsilon)
+def choose_prescale(
+    xp: Namespace, problem: Problem, magnitude: Operand, epsilon: Operand
+) -> Operand:
+    """A prescale that suits deviations of this magnitude, and epsilon too: usually 1."""
+    floor = epsilon if problem.denominator == "norm" else xp.sqrt(epsilon)
     magnitude = xp.where(magnitude < floor, floor, magnitude)
     extreme = (magnitude > _ORDINARY) | ((magnitude < 1 / _ORDINARY) & (magnitude > 0))
     tiny = float(np.finfo(problem.compute_dtype).tiny)
     return xp.where(extreme, xp.clip(magnitude, 4 * tiny, 0.25 / tiny), 1.0)
 
 
-def with_unit(xp: Any, problem: Problem, summary: Summary, epsilon: Value) -> Summary:
-    """Gives a unit to a summary that was taken without one in a wider dtype, so that it fits."""
-    unit = choose_unit(xp, problem, xp.sqrt(summary.var), epsilon)
-    return summary._replace(unit=unit, var=summary.var / unit / unit)
+def with_prescale(
+    xp: Namespace, problem: Problem, shifted: ShiftedMoments, epsilon: Operand
+) -> ShiftedMoments:
+    """Rescales moments that were summed in a wider dtype, so that they fit the compute dtype."""
+    prescale = choose_prescale(xp, problem, xp.sqrt(shifted.scaled_var), epsilon)
+    return shifted._replace(prescale=prescale, scaled_var=shifted.scaled_var / prescale / prescale)
 
 
-def centre(xp: Any, low: Value, mean: Value, high: Value) -> tuple[Value, Value]:
-    """A pivot from a rounded mean, and the range of the data: both 0 where there are none."""
-    # The clip makes the pivot of constant data exact. It also keeps a compiler from folding the
-    # last product into x - pivot in one fusion and not in another, which would give two pivots.
-    filled = low <= high
-    return xp.where(filled, xp.clip(mean, low, high), 0.0), xp.where(filled, high - low, 0.0)
+def finite_or_zero(xp: Namespace, value: Operand) -> Operand:
+    """Makes a pivot finite even where a statistic has no member.
 
-
-def finite_or_zero(xp: Any, value: Value) -> Value:
-    """For a pivot, which must be finite even where a statistic has no member.
-
-    The choice also keeps a compiler from merging a product before it into a later sum. Done in one
-    fusion and not in another, that would give two different pivots.
+    The `where` also stops a compiler from merging the product before it and the subtraction after
+    it into a fused multiply-add. Done in one kernel and not in another, that would give two pivots.
     """
     return xp.where(xp.isfinite(value), value, 0.0)
 
 
-def mean(xp: Any, total: Value, count: Value) -> Value:
+def mean(xp: Namespace, total: Operand, count: Operand) -> Operand:
     """total / count, with one Newton step, as division on older TPUs is good to 2e-5 only."""
     rough = total / count
     return finite_or_zero(xp, rough + (total - rough * count) / count)
 
 
+def powers(xp: Namespace, arrays: Arrays) -> PowerSums:
+    """The terms to sum, measured from `arrays.origin`."""
+    pivot, inverse_prescale = arrays.origin or Origin()
+    deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
+    square = xp.square(times(deviation, inverse_prescale))
+    return PowerSums(None if pivot is None else deviation, square)
+
+
 def recentre(
-    xp: Any, problem: Problem, pivot: Value, unit: Value, count: Value, sums: tuple[Value, Value]
-) -> tuple[Value, tuple[Value, Value]]:
-    """Moves a pivot to the float nearest the mean, and the sums of `powers` with it.
+    xp: Namespace,
+    problem: Problem,
+    pivot: Operand,
+    prescale: Operand,
+    count: Operand,
+    sums: PowerSums,
+) -> tuple[Operand, PowerSums]:
+    """Moves a pivot to the float nearest the mean, and adjusts the sums to match.
 
     A summed mean is off by a few units in the last place, which matters where the data varies no
-    more than that. The deviations are then small multiples of that unit, and this is exact.
+    more than that. The deviations are then small multiples of one such unit, so this is exact.
     """
     first, second = sums
     nearest = pivot + finite_or_zero(xp, xp.stop_gradient(first) / count)
     step = nearest - pivot
     new_first = first - count * step
-    new_second = second - xp.dot(step / unit, (first + new_first) / unit)
-    # Very long sums of them are rounded. If that is all that is left, the data is constant.
+    new_second = second - xp.dot(step / prescale, (first + new_first) / prescale)
+    # Very long sums are rounded even so. If only that error is left, the data is constant.
     ulp = float(np.finfo(problem.compute_dtype).eps)
-    constant = (second > xp.square(pivot / unit) * (ulp / 4)) & (new_second < 8 * ulp * second)
+    constant = (second > xp.square(pivot / prescale) * (ulp / 4)) & (new_second < 8 * ulp * second)
 
-    def cleared(total: Value) -> Value:
+    def cleared(total: Operand) -> Operand:
         return total - xp.stop_gradient(xp.where(constant, total, 0.0))
 
-    return nearest, (cleared(new_first), cleared(new_second))
+    return nearest, PowerSums(cleared(new_first), cleared(new_second))
 
 
-def powers(xp: Any, arrays: Arrays) -> tuple[Value, Value]:
-    """d and (d / unit)^2, where d = x - pivot. The statistics hold 1 / unit in place of rstd."""
-    pivot, per_unit = arrays.statistics.pivot, arrays.statistics.rstd
-    deviation = keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
-    return None if pivot is None else deviation, xp.square(deviation * per_unit)
-
-
-def summarize(xp: Any, pivot: Value, unit: Value, count: Value, sums: Any) -> Summary:
-    """The summary, from the sums of `powers`."""
+def from_sums(
+    xp: Namespace, pivot: Operand, prescale: Operand, count: Operand, sums: PowerSums
+) -> ShiftedMoments:
     first, second = sums
-    _, var = central_moments(xp, count, None if first is None else first / unit, second)
+    _, var = central_moments(xp, count, None if first is None else first / prescale, second)
     shift = None if first is None else first / xp.where(count > 0, count, 1.0)
-    return Summary(pivot, shift, unit, var, count)
+    return ShiftedMoments(pivot, shift, prescale, var, count)
 
 
-def central_moments(xp: Any, count: Value, first: Value, second: Value) -> tuple[Value, Value]:
-    """The shift and the variance, from the sums of d and of d^2, where d = x - pivot."""
+def central_moments(
+    xp: Namespace, count: Operand, first: Operand, second: Operand
+) -> tuple[Operand, Operand]:
+    """The mean and the variance of some values, from their sum and the sum of their squares."""
     count = xp.where(count > 0, count, 1.0)
     if first is None:
         return None, second / count
@@ -105,33 +130,37 @@ def central_moments(xp: Any, count: Value, first: Value, second: Value) -> tuple
     return shift, xp.where(var < 0, 0.0, var)
 
 
-def standardizer(xp: Any, problem: Problem, summary: Summary, epsilon: Value) -> Statistics:
-    """What the moments imply. An rstd of 0 normalizes an empty or all-zero statistic to 0."""
-    pivot, shift, unit, var, count = summary
-    if problem.fixed:
-        rstd = 1 / var if problem.spread == "std" else xp.rsqrt(var + epsilon)
-        return Statistics(shift=shift, rstd=rstd)
+def given_statistics(xp: Namespace, given: GivenStatistics, epsilon: Operand) -> SavedStatistics:
+    """A given mean is exact as it stands, so it is the pivot and needs no shift."""
+    rstd = xp.rsqrt(given.var + epsilon) if given.std is None else 1 / given.std
+    return SavedStatistics(pivot=given.mean, rstd=rstd)
 
-    per_unit = None if unit is None else 1 / unit
-    if problem.spread == "norm":
-        floor = xp.square(times(epsilon, per_unit))
+
+def statistics(
+    xp: Namespace, problem: Problem, shifted: ShiftedMoments, epsilon: Operand
+) -> SavedStatistics:
+    """Where the count or the denominator is 0, rstd is 0, so that x normalizes to 0."""
+    pivot, shift, prescale, var, count = shifted
+    inverse_prescale = None if prescale is None else 1 / prescale
+    if problem.denominator == "norm":
+        floor = xp.square(times(epsilon, inverse_prescale))
         clamped = var * count < floor
         square, weight = xp.where(clamped, floor, var * count), 1 - xp.step(clamped, var)
     else:
-        square = var + times(times(epsilon, per_unit), per_unit)
+        square = var + times(times(epsilon, inverse_prescale), inverse_prescale)
         weight = 1 / xp.where(count > 0, count, 1.0)
-    void = (square == 0) | (count == 0)
-    kind = np.finfo(problem.compute_dtype)
-    rstd, prescale = xp.rsqrt(xp.where(void, 1.0, square)), None
-    if problem.spread == "norm":
-        huge = times(rstd, per_unit) < 1 / _PRESCALE / float(kind.max)
-        prescale = xp.where(huge, _PRESCALE, 1 - xp.step(huge, rstd))
-        rstd = rstd / prescale
-    rstd = times(rstd, per_unit)
+    empty = (square == 0) | (count == 0)
+    limits = np.finfo(problem.compute_dtype)
+    rstd, downscale = xp.rsqrt(xp.where(empty, 1.0, square)), None
+    if problem.denominator == "norm":
+        huge = times(rstd, inverse_prescale) < 1 / _DOWNSCALE / float(limits.max)
+        downscale = xp.where(huge, _DOWNSCALE, 1 - xp.step(huge, rstd))
+        rstd = rstd / downscale
+    rstd = times(rstd, inverse_prescale)
     # A variance that overflowed would otherwise turn every output into a plausible 0.
-    rstd = xp.where(rstd < float(kind.tiny), math.nan, rstd)
+    rstd = xp.where(rstd < float(limits.tiny), math.nan, rstd)
     if problem.centered:
         # An x - pivot that overflows would saturate an activation at a plausible, wrong value.
-        largest = times(float(kind.max), per_unit)
+        largest = times(float(limits.max), inverse_prescale)
         rstd = xp.where(var * count > largest * largest, math.nan, rstd)
-    return Statistics(pivot, shift, xp.where(void, 0.0, rstd), weight, prescale)
+    return SavedStatistics(pivot, shift, xp.where(empty, 0.0, rstd), weight, downscale)

@@ -7,16 +7,16 @@ from typing import Any
 from flax import nnx
 from flax.nnx.nn import dtypes
 
+from jaxnorm._common import checks
+from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._functions import activation as activations
-from jaxnorm._functions import checks
 from jaxnorm._functions.call import Geometry
-from jaxnorm._functions.checks import InputError, Shape
 from jaxnorm._layers import common
 from jaxnorm._maths.problem import Implementation
 
 
-def blame(module: nnx.Module) -> AbstractContextManager[None]:
-    return checks.blame(type(module).__name__)
+def error_context(module: nnx.Module) -> AbstractContextManager[None]:
+    return checks.error_context(type(module).__name__)
 
 
 class Extras(nnx.Module):
@@ -34,7 +34,7 @@ class Extras(nnx.Module):
         super().__init__(num_features, *args, **flax_arguments)  # type: ignore[call-arg]
         if zero_centered_scale and (scale := getattr(self, "scale", None)) is not None:
             scale.set_value(common.initial_offset(scale[...]))
-        with blame(self):
+        with error_context(self):
             activations.parse(activation)
             self.implementation = checks.implementation(implementation)
         self.activation = activation

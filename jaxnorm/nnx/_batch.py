@@ -10,7 +10,7 @@ from flax import nnx
 from jax.nn import initializers
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._functions.call import Geometry
 from jaxnorm._functions.renormalization import Limits, checked_limits
 from jaxnorm._layers import batch, common, conditional, convolution
@@ -116,7 +116,7 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
             del self.mean, self.var
         if counts_updates(self):
             self.count = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
-        with _base.blame(self):
+        with _base.error_context(self):
             self.renorm_limits = None if renorm_limits is None else checked_limits(renorm_limits)
             batch.check_settings(self, self.use_running_average)
 
@@ -134,7 +134,7 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
 
         `renorm_limits` overrides the constructor's, and may be traced, for a schedule.
         """
-        with _base.blame(self):
+        with _base.error_context(self):
             layout, arrays = _read(self, x)
             dtype = common.output_dtype(self, residual, *arrays.values())
             step = functools.partial(
@@ -163,7 +163,7 @@ class ConditionalBatchNorm(BatchNorm):
         rngs: nnx.Rngs,
         **keywords: Unpack[_keywords.BatchNormSubclass],
     ) -> None:
-        with _base.blame(self):
+        with _base.error_context(self):
             classes = conditional.class_count(num_classes)
 
         def for_each_class(init: Any) -> Any:
@@ -186,7 +186,7 @@ class ConditionalBatchNorm(BatchNorm):
         renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`labels` holds an integer for each example, or a row of floating class weights."""
-        with _base.blame(self):
+        with _base.error_context(self):
             layout, arrays = _read(self, x)
             dtype = common.output_dtype(self, residual, *arrays.values())
             shape, tables = arrays["x"].shape, (arrays["scale"], arrays["bias"])
@@ -236,7 +236,7 @@ class ConvBatchNorm(BatchNorm):
         self.kernel_dilation = kernel_dilation
         self.feature_group_count = feature_group_count
         self.precision = precision
-        with _base.blame(self):
+        with _base.error_context(self):
             shape = convolution.kernel_shape(self, in_features, out_features)
         self.kernel = nnx.Param(
             kernel_init(key, shape, self.param_dtype), **(kernel_metadata or {})
@@ -253,7 +253,7 @@ class ConvBatchNorm(BatchNorm):
         renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
-        with _base.blame(self):
+        with _base.error_context(self):
             arrays = _arrays(self, x, "kernel", *_VARIABLES)
             step = functools.partial(
                 convolution.step, self, mask=mask, residual=residual, update=update_stats

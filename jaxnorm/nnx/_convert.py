@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from flax import nnx
 from flax.nnx.nn import normalization
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._maths.problem import Implementation
 from jaxnorm.nnx import _batch, _norms, _weights
 
@@ -100,7 +100,7 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
         >>> isinstance(convert(model).layers[1], jaxnorm.nnx.LayerNorm)
         True
     """
-    with checks.blame("convert"):
+    with checks.error_context("convert"):
         checks.implementation(implementation)
         model = copy(model)
     for layer in modules(model).values():

@@ -8,8 +8,8 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks
-from jaxnorm._functions.call import promote
+from jaxnorm._common import checks
+from jaxnorm._common.dtypes import promote
 from jaxnorm._layers import batch, folding, trees
 from jaxnorm.nnx import _base, _batch, _convert
 from jaxnorm.nnx._convert import Model
@@ -42,7 +42,7 @@ class FoldedBatchNorm(nnx.Module):
         update_stats: bool = True,
         renorm_limits: Any = None,
     ) -> jax.Array:
-        with _base.blame(self):
+        with _base.error_context(self):
             folding.require_evaluation(self, use_running_average)
             shape = checks.array("x", x).shape
             shift = _base.unflatten(self.shift[...], batch.batch_geometry(self, shape), shape)
@@ -62,7 +62,7 @@ class _Marker(_batch.BatchNorm):
             self.survey.leave(self.path, "it has a promote_dtype of its own")
         if not self.survey.accepts(self.path, self, use_running_average, keywords.get("mask")):
             return super().__call__(x, use_running_average, **keywords)
-        with _base.blame(self):
+        with _base.error_context(self):
             values = _base.read(self, x, *folding.VARIABLES)
             arrays = {name: values[name] for name in folding.VARIABLES if values[name] is not None}
             floor = promote(*arrays.values())
@@ -96,7 +96,7 @@ def fold(
         >>> type(fold(model, jnp.ones((1, 6, 6, 3))).layers[1]).__name__
         'FoldedBatchNorm'
     """
-    with checks.blame("fold"):
+    with checks.error_context("fold"):
         marked, result = _convert.copy(model), _convert.copy(model)
         name = folding.method_name(model, method)
     survey = folding.Survey()

@@ -13,8 +13,8 @@ from flax.typing import PromoteDtypeFn
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
+from jaxnorm._common.checks import Axes, AxisName, Groups
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.checks import Axes, AxisName, Groups
 from jaxnorm._functions.renormalization import Limits
 from jaxnorm._maths.problem import Implementation
 

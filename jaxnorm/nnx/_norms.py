@@ -7,15 +7,16 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxnorm._functions import checks, geometry
+from jaxnorm._common import checks
+from jaxnorm._common.checks import Shape
+from jaxnorm._functions import geometry
 from jaxnorm._functions.call import Geometry
-from jaxnorm._functions.checks import Shape
 from jaxnorm._layers import common
 from jaxnorm.nnx import _base, _keywords
 
 
 def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **rest: Any) -> Any:
-    with _base.blame(module):
+    with _base.error_context(module):
         names = ("scale",) if isinstance(module, RMSNorm) else ("scale", "bias")
         arrays = _base.read(module, checks.array("x", x), *names)
         shape = arrays["x"].shape
@@ -114,7 +115,7 @@ class GroupNorm(_base.Extras, nnx.GroupNorm):
         rngs: nnx.Rngs,
         **keywords: Unpack[_keywords.GroupNorm],
     ) -> None:
-        with _base.blame(self):
+        with _base.error_context(self):
             geometry.group_count(num_features, num_groups, group_size)
         super().__init__(num_features, num_groups, group_size, rngs=rngs, **keywords)
         self.feature_axis = feature_axis

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._layers import pytorch, state_dict
 from jaxnorm.nnx import _batch, _convert, _norms
 
@@ -45,7 +45,7 @@ def load_torch(
         >>> print(layer.scale[...])
         [2. 3.]
     """
-    with checks.blame("load_torch"):
+    with checks.error_context("load_torch"):
         layers = _convert.modules(model)
         slots = [_slot(path, layer) for path, layer in layers.items() if isinstance(layer, _NORMS)]
         wrappers = [path for path, layer in layers.items() if isinstance(layer, _WRAPPERS)]
@@ -64,7 +64,7 @@ def from_torch(layer: Any, **options: Any) -> Any:
         >>> layer.momentum, layer.use_running_average
         (0.75, False)
     """
-    with checks.blame("from_torch"):
+    with checks.error_context("from_torch"):
         name, features, options, state = pytorch.equivalent(layer, options)
         kind = getattr(_batch if name == "BatchNorm" else _norms, name)
         ours = kind(math.prod(features), **{"rngs": nnx.Rngs(0)} | options)

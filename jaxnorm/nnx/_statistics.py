@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._layers import diagnosis, recalibration, trees
 from jaxnorm._layers.survey import Observer, Stored, call_model, survey
 from jaxnorm._layers.tally import Tally
@@ -43,7 +43,7 @@ def recalibrate(
         >>> print(layer.mean[...], layer.var[...])
         [5.5] [25.25]
     """
-    with checks.blame("recalibrate"):
+    with checks.error_context("recalibrate"):
         stored, observe = _observer(model, call)
         found = survey(observe, stored, batches, progress)
     layers = _layers(model)
@@ -67,7 +67,7 @@ def diagnose(
         layer    channels  median gap  max gap  min ratio  max ratio  dead  bad batch  bad running
         (model)         1           3        3          2          2     0          0            0
     """
-    with checks.blame("diagnose"):
+    with checks.error_context("diagnose"):
         stored, observe = _observer(model, call)
         return diagnosis.compare(stored, survey(observe, stored, [batch], False))
 

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.nn import initializers
 
-from jaxnorm._functions import checks
+from jaxnorm._common import checks
 from jaxnorm._layers import weights
 from jaxnorm._maths.problem import Implementation
 from jaxnorm.nnx import _base, _keywords
@@ -62,7 +62,7 @@ class WeightNorm(nnx.WeightNorm):
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         values = {}
-        with _base.blame(self):
+        with _base.error_context(self):
             for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
                 if self.variable_filter(path, variable):
                     scale = _stored(self.scales, path)[...] if self.use_scale else None
@@ -95,7 +95,7 @@ class SpectralNorm(nnx.SpectralNorm):
     def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
         update = not self.use_running_average if update_stats is None else update_stats
         values = {}
-        with _base.blame(self):
+        with _base.error_context(self):
             for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
                 if weights.has_spectrum(self, variable[...]):
                     u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))

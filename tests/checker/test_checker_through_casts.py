@@ -11,7 +11,7 @@ from jax import lax
 import jaxnorm
 from jaxnorm.testing import check_gradients, jacobian_error
 from tests.checker.gradient_corpus import with_gradient, with_tangent
-from tests.support import normal
+from tests.helpers.support import normal
 
 first_order = functools.partial(check_gradients, order=1, modes=("rev",))
 LABELS = np.random.default_rng(0).integers(50, size=32, dtype="int32")

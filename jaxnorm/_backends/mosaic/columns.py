@@ -48,7 +48,7 @@ def gather(
 
 
 def emit(request: Pass, plan: Plan, inputs: Arrays, results: Arrays) -> Arrays:
-    """Writes y from the statistics, or dx from them and the whole line."""
+    """Writes y from the statistics, or dx from them and the whole coefficients."""
     problem = request.problem
 
     def body(block: Tile, inputs: Arrays, results: Arrays) -> None:
@@ -61,7 +61,7 @@ def emit(request: Pass, plan: Plan, inputs: Arrays, results: Arrays) -> Arrays:
                     tile.store(results.y, formulas.output(xp, problem, arrays))
                 else:
                     pulled = formulas.pull_back(xp, problem, arrays)
-                    steps.emit_gradients(tile, results, arrays, pulled, arrays.line)
+                    steps.emit_gradients(tile, results, arrays, pulled, arrays.dx_coefficients)
 
             top.loop(DOWN, step)
 

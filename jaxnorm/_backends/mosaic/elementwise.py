@@ -7,7 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._backends import elementwise
+from jaxnorm._common import elementwise
 
 
 def _expm1(value: jax.Array) -> jax.Array:

@@ -14,7 +14,15 @@ from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
 from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
 from jaxnorm._maths import formulas, moments
-from jaxnorm._maths.problem import Arrays, Pass, Problem, Statistics, Summary, Sums, Value
+from jaxnorm._maths.namespace import Operand
+from jaxnorm._maths.problem import (
+    Arrays,
+    Origin,
+    Pass,
+    Problem,
+    ShiftedMoments,
+    Sums,
+)
 
 
 def run(request: Pass, plan: Plan, inputs: Arrays, results: Arrays) -> Arrays:
@@ -38,23 +46,23 @@ def _row_sums(terms: Iterable[jax.Array]) -> jax.Array:
 
 def _forward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays) -> None:
     def load(piece: Tile) -> Arrays:
-        x, skip, mask = piece.load((inputs.x, inputs.skip, inputs.mask))
-        if skip is not None:
-            x = (x + skip).astype(results.total.dtype).astype(x.dtype)
+        x, pre_residual, mask = piece.load((inputs.x, inputs.pre_residual, inputs.mask))
+        if pre_residual is not None:
+            x = (x + pre_residual).astype(results.x_plus_residual.dtype).astype(x.dtype)
         return Arrays(x=x, mask=mask)
 
     def step(tile: Tile, _: None) -> None:
         row = [(piece, load(piece)) for piece in _pieces(tile)]
         if inputs.statistics is None:
             epsilon = inputs.epsilon[0, 0, 0]
-            summary = _measure(problem, row, epsilon)
-            statistics = moments.standardizer(xp, problem, summary, epsilon)
-            tile.store_per_row((results.summary, results.statistics), (summary, statistics))
+            shifted = _measure(problem, row, epsilon)
+            statistics = moments.statistics(xp, problem, shifted, epsilon)
+            tile.store_per_row((results.moments, results.statistics), (shifted, statistics))
             statistics = tile.spread(statistics, ACROSS)
         else:
             statistics = tile.load(inputs.statistics)
         for piece, arrays in row:
-            piece.store(results.total, arrays.x)
+            piece.store(results.x_plus_residual, arrays.x)
             if results.y is not None:
                 scale, bias, residual = piece.load((inputs.scale, inputs.bias, inputs.residual))
                 arrays = arrays._replace(
@@ -65,7 +73,7 @@ def _forward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays) -> 
     block.loop(DOWN, step)
 
 
-def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -> Summary:
+def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Operand) -> ShiftedMoments:
     """Two rounds over the registers: for the mean, then for the moments about it.
 
     Only sums are used, as Mosaic's minimum and maximum need an instruction that a T4 lacks.
@@ -79,7 +87,7 @@ def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -
             (arrays.x, functools.reduce(operator.and_, conditions) if conditions else None)
         )
 
-    def total(term: Callable[[jax.Array], Value]) -> jax.Array:
+    def total(term: Callable[[jax.Array], Operand]) -> jax.Array:
         return _row_sums(formulas.keep(xp, counted, term(x)) for x, counted in pieces)
 
     def per_row(value: float) -> jax.Array:
@@ -89,24 +97,24 @@ def _measure(problem: Problem, row: list[tuple[Tile, Arrays]], epsilon: Value) -
     count = total(lambda _: tile.full(1)) if masked else per_row(tile.plan.columns.size)
     share = tile.spread(1 / count, ACROSS)
 
-    def mean(term: Callable[[jax.Array], Value], pivot: Value) -> jax.Array:
+    def mean(term: Callable[[jax.Array], Operand], pivot: Operand) -> jax.Array:
         """Of a function of x - pivot. Dividing each term first keeps the sum in range."""
         origin = tile.spread(pivot, ACROSS)
         found = total(lambda x: term(x if pivot is None else x - origin) * share)
         return moments.finite_or_zero(xp, found)
 
     pivot = mean(lambda x: x, None) if problem.centered else None
-    unit = per_row(moments.usual_unit(problem))
+    prescale = per_row(moments.usual_prescale(problem))
     if problem.full_range:
         pivot = None if pivot is None else pivot + mean(lambda x: x, pivot)
-        unit = moments.choose_unit(xp, problem, mean(abs, pivot), epsilon)
-    about = tile.spread(Statistics(pivot, rstd=1 / unit), ACROSS)
+        prescale = moments.choose_prescale(xp, problem, mean(abs, pivot), epsilon)
+    about = tile.spread(Origin(pivot, 1 / prescale), ACROSS)
     sums = _add_up(
-        moments.powers(xp, Arrays(x, mask=counted, statistics=about)) for x, counted in pieces
+        moments.powers(xp, Arrays(x, mask=counted, origin=about)) for x, counted in pieces
     )
     if problem.centered:
-        pivot, sums = moments.recentre(xp, problem, pivot, unit, count, sums)
-    return moments.summarize(xp, pivot, unit, count, sums)
+        pivot, sums = moments.recentre(xp, problem, pivot, prescale, count, sums)
+    return moments.from_sums(xp, pivot, prescale, count, sums)
 
 
 def _add_up(terms: Iterable[Any]) -> Any:
@@ -115,11 +123,15 @@ def _add_up(terms: Iterable[Any]) -> Any:
 
 def _backward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays, *shared: Any) -> None:
     buffers = results.dscale, results.dbias
-    per_element = inputs._replace(statistics=None, sums=None, line=None, dtotal=None)
+    per_element = inputs._replace(
+        statistics=None, sums=None, dx_coefficients=None, d_x_plus_residual=None
+    )
 
-    def gradients(tile: Tile) -> Iterator[tuple[Value, Value]]:
+    def gradients(tile: Tile) -> Iterator[tuple[Operand, Operand]]:
         """Writes dx, and yields each piece's terms of dscale and dbias."""
-        statistics, sums, line = tile.load((inputs.statistics, inputs.sums, inputs.line))
+        statistics, sums, coefficients = tile.load(
+            (inputs.statistics, inputs.sums, inputs.dx_coefficients)
+        )
 
         def sweep() -> Iterator[tuple[Tile, Arrays, formulas.Pulled]]:
             for piece in _pieces(tile):
@@ -132,10 +144,12 @@ def _backward(problem: Problem, block: Tile, inputs: Arrays, results: Arrays, *s
             found = _sums(problem, held or sweep())
             tile.store_per_row(results.sums, found)
             sums = tile.spread(found, ACROSS)
-        line = formulas.full_line(statistics, None if problem.fixed else sums, line)
+        coefficients = formulas.dx_coefficients(
+            statistics, None if problem.fixed else sums, coefficients
+        )
         for piece, arrays, pulled in held or sweep():
-            arrays = arrays._replace(dtotal=piece.load(inputs.dtotal))
-            steps.emit_gradients(piece, results, arrays, pulled, line)
+            arrays = arrays._replace(d_x_plus_residual=piece.load(inputs.d_x_plus_residual))
+            steps.emit_gradients(piece, results, arrays, pulled, coefficients)
             terms = Arrays() if pulled.dz is None else formulas.summands(problem, pulled)
             yield terms.dscale, terms.dbias
 

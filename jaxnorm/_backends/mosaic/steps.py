@@ -8,12 +8,14 @@ from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.tiles import DOWN, Tile
 from jaxnorm._maths import formulas
 from jaxnorm._maths.formulas import Pulled
-from jaxnorm._maths.problem import Arrays, Line
+from jaxnorm._maths.problem import Arrays, DxCoefficients
 
 
-def emit_gradients(tile: Tile, results: Arrays, arrays: Arrays, pulled: Pulled, line: Line) -> None:
+def emit_gradients(
+    tile: Tile, results: Arrays, arrays: Arrays, pulled: Pulled, coefficients: DxCoefficients | None
+) -> None:
     if results.dx is not None:
-        dx = formulas.input_gradient(xp, arrays, pulled, line)
+        dx = formulas.input_gradient(xp, arrays, pulled, coefficients)
         tile.store(results.dx, tile.full(0) if dx is None else dx)
     tile.store(results.dresidual, pulled.dz)
 

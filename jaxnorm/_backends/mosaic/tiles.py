@@ -17,7 +17,8 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxnorm._backends.mosaic.plan import THREADS, Cut, Plan
-from jaxnorm._maths.problem import Arrays, Value
+from jaxnorm._maths.namespace import Operand
+from jaxnorm._maths.problem import Arrays
 
 DOWN, ACROSS = 0, 1
 _WARP = 32
@@ -51,9 +52,9 @@ class Tile:
     """A place in x. Each pair is (down, across)."""
 
     plan: Plan
-    slab: Value
-    block: tuple[Value, Value]
-    index: tuple[Value, Value] = (0, 0)
+    slab: Operand
+    block: tuple[Operand, Operand]
+    index: tuple[Operand, Operand] = (0, 0)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -66,7 +67,7 @@ class Tile:
     def _cut(self, axis: int) -> Cut:
         return self.plan.columns if axis == ACROSS else self.plan.rows
 
-    def at(self, axis: int, index: Value) -> "Tile":
+    def at(self, axis: int, index: Operand) -> "Tile":
         down, across = self.index
         return dataclasses.replace(self, index=(down, index) if axis == ACROSS else (index, across))
 
@@ -74,7 +75,7 @@ class Tile:
         """Runs `state = step(tile, state)` over the block's tiles along an axis."""
         cut, block = self._cut(axis), self.block[axis]
         first = block * cut.steps
-        count: Value = cut.steps
+        count: Operand = cut.steps
         if cut.blocks * cut.steps != cut.tiles:
             count = jnp.where(block == cut.blocks - 1, cut.tiles - first, count)
         if isinstance(count, int) and count == 1:
@@ -83,7 +84,7 @@ class Tile:
             0, count, lambda index, state: step(self.at(axis, first + index), state), state
         )
 
-    def _start(self, axis: int) -> Value:
+    def _start(self, axis: int) -> Operand:
         cut, start = self._cut(axis), self.index[axis] * self.shape[axis]
         if not cut.overlaps:
             return start
@@ -92,7 +93,7 @@ class Tile:
     def _span(self, axis: int) -> Any:
         return pl.ds(self._start(axis), self.shape[axis])
 
-    def fresh(self, axis: int) -> Value:
+    def fresh(self, axis: int) -> Operand:
         """Where the tile does not overlap the one before it, or `None` for everywhere."""
         repeated = self.index[axis] * self.shape[axis] - self._start(axis)
         if not self._cut(axis).overlaps or (isinstance(repeated, int) and repeated == 0):
@@ -110,7 +111,7 @@ class Tile:
 
         return jax.tree.map(spread, values)
 
-    def full(self, value: Value) -> jax.Array:
+    def full(self, value: Operand) -> jax.Array:
         return plgpu.layout_cast(jnp.full(self.shape, value, jnp.float32), self.layout)
 
     def load(self, buffers: Any) -> Any:
@@ -146,7 +147,7 @@ class Tile:
     def _store(self, buffers: Any, values: Any, down: Any, across: Any) -> None:
         index = self.plan.view.swap((self.slab, down, across))
 
-        def store(buffer: Any, value: Value) -> None:
+        def store(buffer: Any, value: Operand) -> None:
             if buffer is not None:
                 write(buffer.at[index], value.astype(buffer.dtype))
 

@@ -24,6 +24,8 @@ from jaxnorm._backends.numba.sizes import Variant
 _NAME = re.compile(rb"jaxnorm_[a-z_]+_(?:forward|backward)_[0-9a-f]{24}_[0-9a-f]{16}")
 """A kernel's name ends in the digests of its variant and of the toolchain."""
 
+_SOURCE_FOLDERS = ("_maths", "_backends/numba")
+
 _lock = threading.Lock()
 _registered: set[str] = set()
 
@@ -75,7 +77,12 @@ def _digest(value: object) -> str:
 def _toolchain() -> str:
     """A digest of all that decides a variant's machine code."""
     package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("_maths/*.py"), *package.glob("_backends/numba/**/*.py")])
+    sources = []
+    for folder in _SOURCE_FOLDERS:
+        # Without this, edits to a folder that had moved would leave stale kernels in use.
+        if not (found := sorted((package / folder).rglob("*.py"))):
+            raise FileNotFoundError(f"the kernels' sources are missing from {package / folder}")
+        sources += found
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     versions = map(importlib.metadata.version, ("numba", "llvmlite"))
     return _digest((digest, machine.processor(), *versions))[:16]

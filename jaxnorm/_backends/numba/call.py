@@ -16,7 +16,7 @@ from jaxnorm._backends.numba.sizes import Columns, Variant
 from jaxnorm._maths.problem import Arrays, Pass, Problem
 
 _PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
-_PER_STATISTIC = ("summary", "statistics", "line", "sums")
+_PER_STATISTIC = ("moments", "statistics", "dx_coefficients", "sums")
 
 
 def _by_field(function: Any, *records: Arrays) -> Arrays:
@@ -35,7 +35,7 @@ def _variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     problem = Problem(
         "",
         (),
-        problem.spread,
+        problem.denominator,
         problem.compute_dtype,
         None,
         fixed=problem.fixed,

@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm._backends.elementwise import xp
+from jaxnorm._common.elementwise import xp
+from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays
 
 Tree = TypeVar("Tree")
@@ -40,8 +41,12 @@ class Compilation:
         return terms.sum(axes, keepdims=True)
 
     def sums(
-        self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int], apart: bool = False
-    ) -> Any:
+        self,
+        terms: Callable[[Namespace, Arrays], Tree],
+        arrays: Arrays,
+        axes: Sequence[int],
+        apart: bool = False,
+    ) -> Tree:
         """The sum of each array in the tree `terms(xp, arrays)`.
 
         XLA passes costly work that the terms share through memory, in float32. With `apart`, each

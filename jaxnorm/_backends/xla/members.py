@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm._backends.rounding import add_skip, widen
 from jaxnorm._backends.xla.compilation import Compilation
-from jaxnorm._maths.problem import Arrays, Value
+from jaxnorm._common.dtypes import add_residual, widen
+from jaxnorm._maths.problem import Arrays
 
 _PLACES = (23, 47, 79)
 """Where the members lie along each axis, in percent: apart, and away from the borders."""
@@ -28,26 +28,26 @@ def can_find(arrays: Arrays, axes: tuple[int, ...], compilation: Compilation) ->
 
 
 def median(arrays: Arrays, axes: tuple[int, ...]) -> jax.Array:
-    """The median of three members of x + skip, in float32."""
+    """The median of three members of x + pre_residual, in float32."""
     places = _places(arrays.x.shape, axes, arrays.mask)
     # Gathering before adding leaves XLA free to fuse the addition with the sweep.
-    parts = jax.tree.map(lambda part: _gather(part, axes, places), (arrays.x, arrays.skip))
-    a, b, c = widen(add_skip(*parts))
+    parts = jax.tree.map(lambda part: _gather(part, axes, places), (arrays.x, arrays.pre_residual))
+    a, b, c = widen(add_residual(*parts))
     return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
 
 
-def _varies(mask: Value, axes: tuple[int, ...]) -> bool:
+def _varies(mask: jax.Array | None, axes: tuple[int, ...]) -> bool:
     return mask is not None and any(mask.shape[axis] != 1 for axis in axes)
 
 
-def _places(shape: tuple[int, ...], axes: tuple[int, ...], mask: Value) -> jax.Array:
+def _places(shape: tuple[int, ...], axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
     """The indices of three members of every statistic: one row each, and one column an axis."""
     fixed = [
         [shape[axis] * _PLACES[(member + turn) % 3] // 100 for turn, axis in enumerate(axes)]
         for member in range(3)
     ]
     places = jnp.array(fixed, "int32")
-    if not _varies(mask, axes):
+    if mask is None or not _varies(mask, axes):
         return places
     # The first element that the mask keeps from each place on, or else from the start.
     starts = jnp.array([[mask.size * place // 100] for place in _PLACES], "int32")

@@ -1,22 +1,22 @@
 """The forward and the backward pass. Each takes sums over x, and then works element by element.
 
-This is the reference for the kernels, and what higher orders differentiate. Nothing here reshapes
-x, so every sharding of it survives.
+This is the reference for the kernels, and what higher orders differentiate. A partitioned x is
+never reshaped, so every sharding of it survives.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._backends.elementwise import xp
-from jaxnorm._backends.rounding import add_skip, widen
 from jaxnorm._backends.xla.compilation import Compilation
-from jaxnorm._backends.xla.measure import summarize
+from jaxnorm._backends.xla.measure import shifted_moments
+from jaxnorm._common.dtypes import add_residual, widen
+from jaxnorm._common.elementwise import xp
 from jaxnorm._maths import formulas, moments
-from jaxnorm._maths.problem import Arrays, Pass, Problem, Sums, Value
+from jaxnorm._maths.namespace import Namespace
+from jaxnorm._maths.problem import Arrays, Pass, Problem, Result, Sums
 
 
 def run(request: Pass, arrays: Arrays, compilation: Compilation = Compilation()) -> Arrays:  # noqa: B008
@@ -40,13 +40,13 @@ def sum_to(value: jax.Array, shape: Sequence[int], compilation: Compilation) -> 
 
 
 def reduce_phase(request: Pass, arrays: Arrays, compilation: Compilation) -> tuple[Arrays, Arrays]:
-    """Takes all the sums. Returns what y or dx is made from element by element, and the rest."""
+    """Takes all the sums. Returns the inputs of the element-wise phase, and the results so far."""
     if request.direction == "forward":
         return _measure(request.problem, arrays, compilation)
     results = Arrays()
     if not {"sums", "dscale", "dbias"}.isdisjoint(request.wanted):
         results = _reductions(request.problem, arrays, compilation)
-    return _with_line(request.problem, arrays, results.sums), results
+    return _with_coefficients(request.problem, arrays, results.sums), results
 
 
 def _widen(problem: Problem, arrays: Arrays) -> Arrays:
@@ -56,19 +56,19 @@ def _widen(problem: Problem, arrays: Arrays) -> Arrays:
 
 
 def _measure(problem: Problem, arrays: Arrays, compilation: Compilation) -> tuple[Arrays, Arrays]:
-    results, x = Arrays(), add_skip(arrays.x, arrays.skip)
+    results, x = Arrays(), add_residual(arrays.x, arrays.pre_residual)
     if arrays.statistics is None:
         # Mixed real and complex arithmetic is meant here; all else has been cast.
         with jax.numpy_dtype_promotion("standard"):
-            summary = summarize(problem, arrays, compilation)
-            statistics = moments.standardizer(xp, problem, summary, arrays.epsilon)
-        results = Arrays(summary=summary, statistics=statistics)
+            shifted = shifted_moments(problem, arrays, compilation)
+            statistics = moments.statistics(xp, problem, shifted, arrays.epsilon)
+        results = Arrays(moments=shifted, statistics=statistics)
         arrays = arrays._replace(statistics=statistics)
-    if arrays.skip is not None:
+    if arrays.pre_residual is not None:
         # The sum is written while it is measured, and y then reads one array in place of two.
         x = compilation.barrier(x)
-        results = results._replace(total=x)
-    return arrays._replace(x=x, skip=None), results
+        results = results._replace(x_plus_residual=x)
+    return arrays._replace(x=x, pre_residual=None), results
 
 
 def _forward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
@@ -89,10 +89,11 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
     def behind_barrier(arrays: Arrays, *names: str) -> Arrays:
         return arrays._replace(**compilation.barrier({n: getattr(arrays, n) for n in names}))
 
-    # XLA would otherwise keep xhat, z or the gate from the forward pass, and pass dtotal on in
-    # float32. A plain x stays outside, to be read once for an activation that follows the layer.
+    # XLA would otherwise keep xhat, z or the gate from the forward pass, and pass the cotangent of
+    # the residual stream on in float32. With no fused activation x stays outside the barrier, so
+    # that XLA can read it once for this pass and for an activation that follows the layer.
     fused = () if problem.activation is None else ("x", "residual")
-    arrays = behind_barrier(arrays, "statistics", "dtotal", *fused)
+    arrays = behind_barrier(arrays, "statistics", "d_x_plus_residual", *fused)
     late = _summed_with_dx(request, arrays)
     early = tuple(name for name in request.wanted if name not in late)
     arrays, results = reduce_phase(dataclasses.replace(request, wanted=early), arrays, compilation)
@@ -111,11 +112,12 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
         found = _reductions(problem, arrays, compilation)
         results = results._replace(**{name: getattr(found, name) for name in late})
     wide = _widen(problem, arrays)
-    dx = formulas.input_gradient(xp, wide, formulas.pull_back(xp, problem, wide), wide.line)
+    pulled = formulas.pull_back(xp, problem, wide)
+    dx = formulas.input_gradient(xp, wide, pulled, wide.dx_coefficients)
     return results._replace(dx=formulas.plus(dx, jnp.zeros_like(wide.x)).astype(given.x.dtype))
 
 
-def _summed_with_dx(request: Pass, arrays: Arrays) -> set[str]:
+def _summed_with_dx(request: Pass, arrays: Arrays) -> set[Result]:
     """The parameters' gradients for which the first sweep has no room.
 
     A GPU kernel takes two sums down columns at most, and none beside sums along rows.
@@ -128,9 +130,13 @@ def _summed_with_dx(request: Pass, arrays: Arrays) -> set[str]:
     return set() if arrays.mask is None else wanted & {"dbias"}
 
 
-def _with_line(problem: Problem, arrays: Arrays, sums: Sums | None) -> Arrays:
+def _with_coefficients(problem: Problem, arrays: Arrays, sums: Sums | None) -> Arrays:
+    assert arrays.statistics is not None
     sums = Sums() if problem.fixed else arrays.sums or sums
-    return arrays._replace(line=formulas.full_line(arrays.statistics, sums, arrays.line), sums=None)
+    return arrays._replace(
+        dx_coefficients=formulas.dx_coefficients(arrays.statistics, sums, arrays.dx_coefficients),
+        sums=None,
+    )
 
 
 def _constant_axes(problem: Problem, arrays: Arrays) -> list[int]:
@@ -141,25 +147,26 @@ def _constant_axes(problem: Problem, arrays: Arrays) -> list[int]:
 def _reductions(problem: Problem, arrays: Arrays, compilation: Compilation) -> Arrays:
     """`sums`, `dscale` and `dbias`."""
 
-    def terms(xp: Any, arrays: Arrays) -> tuple[Value, Value, Value]:
+    def terms(xp: Namespace, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         found = formulas.summands(problem, formulas.pull_back(xp, problem, _widen(problem, arrays)))
-        # Without a mask, the terms of dbias are also those of the plain sum.
-        return found.dbias, found.dscale, None if arrays.mask is None else found.sums.plain
+        assert found.sums is not None
+        # Without a mask, the terms of dbias are also those of sum(g), but for the scale.
+        return found.dbias, found.dscale, None if arrays.mask is None else found.sums.sum_g
 
-    def gradient_of(operand: Value, partial: jax.Array) -> Value:
+    def gradient_of(operand: jax.Array | None, partial: jax.Array) -> jax.Array | None:
         if operand is None:
             return None
         return sum_to(partial, operand.shape, compilation).astype(operand.dtype)
 
     # Summing first where the parameters are constant lets two sums over x serve for all four.
-    given = arrays._replace(dtotal=None, line=None)
+    given = arrays._replace(d_x_plus_residual=None, dx_coefficients=None)
     apart = problem.activation is not None or arrays.mask is not None
-    dz, weighted, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), apart)
-    plain = (dz if live_dz is None else live_dz) if problem.centered else None
-    sums = formulas.scaled(Sums(plain, weighted), _widen(problem, arrays).scale)
+    dz, dz_xhat, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), apart)
+    sum_dz = (dz if live_dz is None else live_dz) if problem.centered else None
+    sums = formulas.scaled(Sums(sum_dz, dz_xhat), _widen(problem, arrays).scale)
     return Arrays(
         sums=jax.tree.map(lambda part: compilation.sum(part, problem.axes), sums),
-        dscale=gradient_of(arrays.scale, weighted),
+        dscale=gradient_of(arrays.scale, dz_xhat),
         dbias=gradient_of(arrays.bias, dz),
     )
 

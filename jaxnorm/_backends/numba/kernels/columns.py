@@ -10,7 +10,7 @@ import jax
 
 from jaxnorm._backends.numba.kernels import lanes, steps
 from jaxnorm._backends.numba.kernels.memory import SCALAR
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, repeat, staged
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, loop, repeat, staged
 from jaxnorm._backends.numba.kernels.steps import Call, Context, Span
 from jaxnorm._backends.numba.sizes import LANES, Columns, Stage
 from jaxnorm._maths.problem import Arrays
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 @staged
-def _locate(size: Columns, unit: Value, index: Value) -> Chunk:
+def _locate(size: Columns, unit: IRValue, index: IRValue) -> Chunk:
     (outer, tile), (example, part) = divmod(unit, size.tiles), divmod(index, size.example_chunks)
     example += outer * size.examples
     start = example * (size.rows * size.width + size.leftover)
@@ -49,42 +49,44 @@ def _locate(size: Columns, unit: Value, index: Value) -> Chunk:
     return Chunk(outer, example, outer * size.chunks + index, start, top, bottom, left, right, edge)
 
 
-def _count(chunk: Chunk, column: Value) -> Value:
+def _count(chunk: Chunk, column: IRValue) -> IRValue:
     return lanes.clip(chunk.right - column, 0, LANES)
 
 
-def _slots(call: Call, size: Columns, number: Value, column: Value) -> Any:
+def _slots(call: Call, size: Columns, number: IRValue, column: IRValue) -> Any:
     """Where each of a chunk's sums is in the scratch buffer."""
     leaves, tree = jax.tree.flatten(steps.zeros(call, number))
     starts = ((number * len(leaves) + slot) * size.width + column for slot in range(len(leaves)))
     return jax.tree.unflatten(tree, starts)
 
 
-def _read(call: Call, size: Columns, number: Value, column: Value, count: Any) -> Any:
+def _read(call: Call, size: Columns, number: IRValue, column: IRValue, count: Any) -> Any:
     return jax.tree.map(lambda at: call.scratch.load(at, count), _slots(call, size, number, column))
 
 
-def _write(call: Call, size: Columns, number: Value, column: Value, count: Any, sums: Any) -> None:
+def _write(
+    call: Call, size: Columns, number: IRValue, column: IRValue, count: Any, sums: Any
+) -> None:
     slots = _slots(call, size, number, column)
     jax.tree.map(lambda at, value: call.scratch.store(at, count, value), slots, sums)
 
 
 def _constants(
-    call: Call, size: Columns, chunk: Chunk, column: Value, count: Any, attempt: Any
+    call: Call, size: Columns, chunk: Chunk, column: IRValue, count: Any, attempt: Any
 ) -> Arrays:
     statistic, parameter = (index * size.width + column for index in (chunk.outer, chunk.example))
     return steps.constants(call, statistic, parameter, count, attempt)
 
 
 @staged
-def _clear(call: Call, size: Columns, chunk: Chunk, column: Value) -> None:
+def _clear(call: Call, size: Columns, chunk: Chunk, column: IRValue) -> None:
     count = lanes.clip(chunk.edge - column, 0, LANES)
     _write(call, size, chunk.number, column, count, steps.zeros(call, column, DOUBLE))
 
 
 @staged
 def _gather(
-    call: Call, size: Columns, chunk: Chunk, row: Value, column: Value, attempt: Value
+    call: Call, size: Columns, chunk: Chunk, row: IRValue, column: IRValue, attempt: IRValue
 ) -> None:
     """Adds a strip, one vector wide and a few rows high, to the chunk's sums."""
     count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, _STRIP)
@@ -97,10 +99,10 @@ def _gather(
 
 
 @staged
-def _emit(call: Call, size: Columns, chunk: Chunk, row: Value) -> None:
+def _emit(call: Call, size: Columns, chunk: Chunk, row: IRValue) -> None:
     start = chunk.start + row * size.width
 
-    def arrays(at: Value, count: Value | None) -> Arrays:
+    def arrays(at: IRValue, count: IRValue | None) -> Arrays:
         return _constants(call, size, chunk, at - start, count, None)
 
     context = Context(arrays, size.width * _STRIP)
@@ -108,12 +110,12 @@ def _emit(call: Call, size: Columns, chunk: Chunk, row: Value) -> None:
 
 
 @staged
-def _add_chunks(call: Call, size: Columns, first: Chunk, column: Value) -> None:
+def _add_chunks(call: Call, size: Columns, first: Chunk, column: IRValue) -> None:
     """Leaves a unit's sums in its first chunk, and stores each example's parameter gradients."""
     count, zeros = _count(first, column), steps.zeros(call, column, DOUBLE)
 
-    def add_example(example: Value, totals: Any) -> Any:
-        def add_chunk(part: Value, sums: Any) -> Any:
+    def add_example(example: IRValue, totals: Any) -> Any:
+        def add_chunk(part: IRValue, sums: Any) -> Any:
             number = first.number + example * size.example_chunks + part
             return steps.add(sums, _read(call, size, number, column, count))
 
@@ -126,12 +128,12 @@ def _add_chunks(call: Call, size: Columns, first: Chunk, column: Value) -> None:
 
 
 @staged
-def _pool_group(call: Call, size: Columns, first: Chunk, start: Value) -> None:
+def _pool_group(call: Call, size: Columns, first: Chunk, start: IRValue) -> None:
     """Gives each column of a statistic the sums of all of them."""
     channels = divmod(size.width, size.repeats)[0]
 
     def each_column(step: Any, state: Any) -> Any:
-        def each_member(copy: Value, state: Any) -> Any:
+        def each_member(copy: IRValue, state: Any) -> Any:
             head = start + copy * channels
             return repeat(size.group, lambda member, state: step(head + member, state), state)
 
@@ -144,7 +146,7 @@ def _pool_group(call: Call, size: Columns, first: Chunk, start: Value) -> None:
 
 
 @staged
-def _settle(call: Call, size: Columns, first: Chunk, column: Value, attempt: Value) -> Any:
+def _settle(call: Call, size: Columns, first: Chunk, column: IRValue, attempt: IRValue) -> Any:
     count = _count(first, column)
     totals = _read(call, size, first.number, column, count)
     return steps.settle(

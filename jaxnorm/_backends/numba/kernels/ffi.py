@@ -8,34 +8,41 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import INT64, POINTER, Value, on_stack, repeat, staged
+from jaxnorm._backends.numba.kernels.staging import (
+    INT64,
+    POINTER,
+    IRValue,
+    on_stack,
+    repeat,
+    staged,
+)
 from jaxnorm._backends.numba.kernels.steps import Call
 from jaxnorm._backends.numba.sizes import Schedule, Variant
 
 
-def field(address: Value, struct: Any, *path: str) -> tuple[Value, ir.Type]:
+def field(address: IRValue, struct: Any, *path: str) -> tuple[IRValue, ir.Type]:
     """A pointer to a field of the struct at `address`, and the field's type."""
     for name in path:
         address, struct = address + getattr(struct, name).offset, dict(struct._fields_)[name]
     return address.emit("inttoptr", address, POINTER), ir.IntType(8 * ctypes.sizeof(struct))
 
 
-def read(address: Value, struct: Any, *path: str) -> Value:
+def read(address: IRValue, struct: Any, *path: str) -> IRValue:
     pointer, kind = field(address, struct, *path)
     return address.emit("load", pointer, typ=kind)
 
 
-def write(address: Value, struct: Any, **values: Any) -> None:
+def write(address: IRValue, struct: Any, **values: Any) -> None:
     for name, value in values.items():
         pointer, kind = field(address, struct, name)
-        address.emit("store", value if isinstance(value, Value) else kind(value), pointer)
+        address.emit("store", value if isinstance(value, IRValue) else kind(value), pointer)
 
 
-def _item(array: Value, index: Value | int) -> Value:
+def _item(array: IRValue, index: IRValue | int) -> IRValue:
     return read(array + 8 * index, ctypes.c_int64)
 
 
-def sizes(frame: Value, record: Any) -> Any:
+def sizes(frame: IRValue, record: Any) -> Any:
     """One of the two records of integers in the call's only attribute."""
     attribute = _item(read(frame, abi.CallFrame, "attrs", "attrs"), 0)
     data = read(attribute, abi.Array, "data")
@@ -43,7 +50,7 @@ def sizes(frame: Value, record: Any) -> Any:
     return record(*(_item(data, first + index) for index in range(len(record._fields))))
 
 
-def unpack(frame: Value, variant: Variant) -> Call:
+def unpack(frame: IRValue, variant: Variant) -> Call:
     def buffers(side: str, dtypes: Any) -> Any:
         names, tree = jax.tree.flatten(dtypes)
         table = read(frame, abi.CallFrame, side, side)
@@ -51,7 +58,7 @@ def unpack(frame: Value, variant: Variant) -> Call:
             tree, [buffer(_item(table, i), name) for i, name in enumerate(names)]
         )
 
-    def buffer(address: Value, dtype: str) -> Buffer:
+    def buffer(address: IRValue, dtype: str) -> Buffer:
         data = address.emit("inttoptr", read(address, abi.Buffer, "data"), POINTER)
         length = None
         if variant.checks_bounds:
@@ -67,7 +74,7 @@ def unpack(frame: Value, variant: Variant) -> Call:
 
 
 @staged
-def answer_handshake(frame: Value) -> Value:
+def answer_handshake(frame: IRValue) -> IRValue:
     """Tells whether XLA only asks for the handler's version, and if so gives it."""
     builder, extension = frame.builder, read(frame, abi.CallFrame, "extension_start")
     asked = on_stack(frame, 8)
@@ -84,10 +91,10 @@ def answer_handshake(frame: Value) -> Value:
     return read(asked, ctypes.c_int64) > 0
 
 
-def call_api(frame: Value, name: str, struct: Any, **values: Any) -> Value:
+def call_api(frame: IRValue, name: str, struct: Any, **values: Any) -> IRValue:
     """Calls a function of XLA's, and tells whether it succeeded."""
 
-    def invoke(name: str, struct: Any, **values: Any) -> Value:
+    def invoke(name: str, struct: Any, **values: Any) -> IRValue:
         arguments = on_stack(frame, ctypes.sizeof(struct))
         write(arguments, struct, struct_size=ctypes.sizeof(struct), extension_start=0, **values)
         address = read(read(frame, abi.CallFrame, "api"), abi.Api, f"XLA_FFI_{name}")

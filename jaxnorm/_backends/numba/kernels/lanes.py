@@ -1,4 +1,4 @@
-"""Element-wise functions of `Value`s: the kernels' counterpart of `jax.numpy`."""
+"""Element-wise functions of `IRValue`s: the kernels' counterpart of `jax.numpy`."""
 
 import math
 import types
@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, INT32, INT64, Value, element_type
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, INT32, INT64, IRValue, element_type
 
 
 def suffix(kind: ir.Type) -> str:
@@ -15,28 +15,30 @@ def suffix(kind: ir.Type) -> str:
     return lanes + element_type(kind).intrinsic_name
 
 
-def _unary(name: str, value: Value) -> Value:
+def _unary(name: str, value: IRValue) -> IRValue:
     return value.call(f"llvm.{name}.{suffix(value.type)}", value.type, value)
 
 
-def convert(value: Value, element: ir.Type) -> Value:
+def convert(value: IRValue, element: ir.Type) -> IRValue:
     """Between float32 and float64."""
     if element_type(value.type) == element:
         return value
     return value.emit("fpext" if element == DOUBLE else "fptrunc", value, value.shaped(element))
 
 
-def where(condition: Value, chosen: Any, other: Any) -> Value:
-    chosen, other = chosen.match(other) if isinstance(chosen, Value) else other.match(chosen)[::-1]
+def where(condition: IRValue, chosen: Any, other: Any) -> IRValue:
+    chosen, other = (
+        chosen.match(other) if isinstance(chosen, IRValue) else other.match(chosen)[::-1]
+    )
     return condition.emit("select", condition, chosen.spread(condition), other.spread(condition))
 
 
-def clip(value: Value, low: Any, high: Any) -> Value:
+def clip(value: IRValue, low: Any, high: Any) -> IRValue:
     value = where(value < low, low, value)
     return where(value > high, high, value)
 
 
-def add_lanes(value: Value) -> Value:
+def add_lanes(value: IRValue) -> IRValue:
     """The sum of a vector's lanes, in a fixed order."""
     while (count := value.type.count // 2) > 0:
         low, high = (
@@ -47,13 +49,13 @@ def add_lanes(value: Value) -> Value:
     return value.emit("extract_element", value, INT32(0))
 
 
-def any_lane(flags: Value) -> Value:
+def any_lane(flags: IRValue) -> IRValue:
     if not isinstance(flags.type, ir.VectorType):
         return flags
     return flags.call(f"llvm.vector.reduce.or.{suffix(flags.type)}", flags.type.element, flags)
 
 
-def _exponential(value: Value) -> tuple[Value, Value]:
+def _exponential(value: IRValue) -> tuple[IRValue, IRValue]:
     """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The value must not overflow."""
     double = element_type(value.type) == DOUBLE
     digits, bias, integer, degree = (52, 1023, INT64, 13) if double else (23, 127, INT32, 7)
@@ -75,24 +77,24 @@ def _exponential(value: Value) -> tuple[Value, Value]:
     return value.emit("bitcast", bits, value.type), (halves[1] * r + halves[0]) * square + r
 
 
-def _exp(value: Value) -> Value:
+def _exp(value: IRValue) -> IRValue:
     power, rest = _exponential(value)
     return power * rest + power
 
 
-def _expm1(value: Value) -> Value:
+def _expm1(value: IRValue) -> IRValue:
     power, rest = _exponential(value)
     return power * rest + (power - 1)
 
 
-def _sigmoid_and_slope(value: Value) -> tuple[Value, Value]:
+def _sigmoid_and_slope(value: IRValue) -> tuple[IRValue, IRValue]:
     decay = _exp(-_unary("fabs", value))
     upper = 1 / (1 + decay)
     lower = decay * upper
     return where(value < 0, lower, upper), lower * upper
 
 
-def _tanh(value: Value) -> Value:
+def _tanh(value: IRValue) -> IRValue:
     grown = _expm1(2 * clip(value, -20.0, 20.0))
     return grown / (grown + 2)
 

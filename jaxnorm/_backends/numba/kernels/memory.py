@@ -16,7 +16,7 @@ from jaxnorm._backends.numba.kernels.staging import (
     INT16,
     INT32,
     INT64,
-    Value,
+    IRValue,
     choose,
     element_type,
 )
@@ -31,22 +31,22 @@ STORAGE = {
 }
 
 SCALAR = "scalar"
-"""As a `count`: one element, in no vector. `None` is a full vector, and a `Value` part of one."""
+"""As a `count`: one element, in no vector. `None` is a full vector, and a `IRValue` part of one."""
 
 
-def first_lanes(count: Value) -> Value:
+def first_lanes(count: IRValue) -> IRValue:
     kind = ir.VectorType(INT32, LANES)
-    return Value(count.builder, kind(list(range(LANES)))) < count.emit("trunc", count, INT32)
+    return IRValue(count.builder, kind(list(range(LANES)))) < count.emit("trunc", count, INT32)
 
 
 def _whole_or_part(count: Any, whole: Callable[[], Any], part: Callable[[], Any]) -> Any:
-    if not isinstance(count, Value):
+    if not isinstance(count, IRValue):
         return whole()
     # Masked access is as fast as any with AVX-512, and slow elsewhere.
     return part() if machine.has("avx512bw") else choose(count == LANES, whole, part)
 
 
-def _stream(value: Value, pointer: Value, alignment: int) -> None:
+def _stream(value: IRValue, pointer: IRValue, alignment: int) -> None:
     """A store that neither reads the line first nor keeps it in the cache."""
     builder = value.builder
     store = builder.store(value.value, pointer.value, align=alignment)
@@ -55,7 +55,7 @@ def _stream(value: Value, pointer: Value, alignment: int) -> None:
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
-def _to_bfloat16(value: Value) -> Value:
+def _to_bfloat16(value: IRValue) -> IRValue:
     """Rounds to nearest, ties to even."""
     bits = value.emit("bitcast", value, value.shaped(INT32))
     rounded = lanes.where(value == value, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
@@ -67,19 +67,19 @@ def _to_bfloat16(value: Value) -> Value:
 class Buffer:
     """A flat array. Half precision reads as float32."""
 
-    data: Value
-    length: Value | None
+    data: IRValue
+    length: IRValue | None
     """Present in a kernel that checks its bounds."""
     dtype: str = dataclasses.field(metadata={"static": True})
 
-    def load(self, at: Value, count: Any) -> Value:
+    def load(self, at: IRValue, count: Any) -> IRValue:
         element = STORAGE[self.dtype]
         pointer, vector = self._locate(at, count), ir.VectorType(element, LANES)
 
-        def whole() -> Value:
+        def whole() -> IRValue:
             return at.emit("load", pointer, typ=element if count is SCALAR else vector, align=1)
 
-        def part() -> Value:
+        def part() -> IRValue:
             name = f"llvm.masked.load.{lanes.suffix(vector)}.p0"
             unaligned, zero = at.constant(1, INT32), at.constant(0, vector)
             return at.call(name, vector, pointer, unaligned, first_lanes(count), zero)
@@ -93,7 +93,9 @@ class Buffer:
             return value.emit("bitcast", bits, value.shaped(FLOAT))
         return value.emit("fpext", value, value.shaped(FLOAT)) if self.dtype == "float16" else value
 
-    def store(self, at: Value, count: Any, value: Value, streams: Value | None = None) -> None:
+    def store(
+        self, at: IRValue, count: Any, value: IRValue, streams: IRValue | None = None
+    ) -> None:
         value = lanes.convert(value, DOUBLE if self.dtype == "float64" else FLOAT)
         if self.dtype == "bfloat16":
             value = _to_bfloat16(value)
@@ -117,20 +119,20 @@ class Buffer:
             aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
             choose(streams & aligned, lambda: _stream(value, pointer, size), whole)
 
-    def after(self, at: Value) -> "Buffer":
+    def after(self, at: IRValue) -> "Buffer":
         """The rest of the array, from an index on."""
         length = None if self.length is None else self.length - at
         return Buffer(self._locate(at, SCALAR), length, self.dtype)
 
-    def prefetch(self, at: Value, write: bool = False) -> None:
+    def prefetch(self, at: IRValue, write: bool = False) -> None:
         """A hint, which may point past the end."""
         pointer = at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])
         options = (at.constant(number, INT32) for number in (write, 3, 1))
         at.call("llvm.prefetch.p0", ir.VoidType(), pointer, *options)
 
-    def _locate(self, at: Value, count: Any) -> Value:
+    def _locate(self, at: IRValue, count: Any) -> IRValue:
         if self.length is not None:
-            end = at + (count if isinstance(count, Value) else 1 if count is SCALAR else LANES)
+            end = at + (count if isinstance(count, IRValue) else 1 if count is SCALAR else LANES)
             with at.builder.if_then(((at < 0) | (end > self.length)).value, likely=False):
                 at.call("llvm.trap", ir.VoidType())
         return at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])

@@ -15,7 +15,7 @@ from jaxnorm._backends.numba.kernels.memory import SCALAR, Buffer
 from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
     POINTER,
-    Value,
+    IRValue,
     choose,
     loop,
     on_stack,
@@ -33,10 +33,10 @@ _BLOCK_ELEMENTS = BLOCK * LANES
 def _over_pieces(
     call: Call,
     size: Rows,
-    outer: Value,
-    index: Value,
-    partials: Value | None,
-    attempt: Value | None,
+    outer: IRValue,
+    index: IRValue,
+    partials: IRValue | None,
+    attempt: IRValue | None,
     body: Any,
     state: Any,
 ) -> Any:
@@ -51,7 +51,7 @@ def _over_pieces(
         parameters = outer * size.inner * size.width + column
         held = steps.constants(call, row, None, SCALAR, attempt)
 
-        def arrays(at: Value, count: Value | None) -> Arrays:
+        def arrays(at: IRValue, count: IRValue | None) -> Arrays:
             scale, bias = call.load((call.inputs.scale, call.inputs.bias), at + parameters, count)
             return held._replace(scale=scale, bias=bias)
 
@@ -59,7 +59,7 @@ def _over_pieces(
             first, Context(arrays, ahead, None if partials is None else partials + column), state
         )
 
-    def step(number: Value, state: Any) -> Any:
+    def step(number: IRValue, state: Any) -> Any:
         piece = first + number * size.piece_stride
         parameter = piece if call.variant.layout == "pieces" else row
         held = steps.constants(call, row, parameter, SCALAR, attempt)
@@ -69,10 +69,10 @@ def _over_pieces(
 
 
 @staged
-def _new_stash(call: Call, anchor: Value) -> Any:
+def _new_stash(call: Call, anchor: IRValue) -> Any:
     """Room for the totals of a vector's worth of statistics."""
 
-    def allocate(_: Value) -> Buffer:
+    def allocate(_: IRValue) -> Buffer:
         return Buffer(
             anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER), None, "float64"
         )
@@ -84,19 +84,19 @@ def _new_stash(call: Call, anchor: Value) -> Any:
 def gather(
     call: Call,
     size: Rows,
-    outer: Value,
-    index: Value,
-    partials: Value,
-    attempt: Value,
+    outer: IRValue,
+    index: IRValue,
+    partials: IRValue,
+    attempt: IRValue,
     stash: Any,
-    slot: Value,
-    left: Value,
-    right: Value,
+    slot: IRValue,
+    left: IRValue,
+    right: IRValue,
 ) -> None:
     """Stashes one statistic's totals, from `left` to `right` in each of its pieces."""
 
-    def gather_piece(piece: Value, context: Context, totals: Any) -> Any:
-        def gather_block(block: Value, totals: Any) -> Any:
+    def gather_piece(piece: IRValue, context: Context, totals: Any) -> Any:
+        def gather_block(block: IRValue, totals: Any) -> Any:
             done = left + block * _BLOCK_ELEMENTS
             length = lanes.clip(right - done, 0, _BLOCK_ELEMENTS)
             return steps.add(
@@ -118,7 +118,9 @@ def gather(
 
 
 @staged
-def settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, stash: Any) -> Any:
+def settle(
+    call: Call, size: Rows, row: IRValue, count: IRValue, attempt: IRValue, stash: Any
+) -> Any:
     totals = steps.each_buffer(lambda buffer: buffer.load(row.constant(0), count), stash)
     if call.variant.layout == "rows":
         steps.store_parameter_gradients(call, row, count, totals)
@@ -129,19 +131,21 @@ def settle(call: Call, size: Rows, row: Value, count: Value, attempt: Value, sta
 
 
 @staged
-def emit(call: Call, size: Rows, outer: Value, index: Value, left: Value, right: Value) -> None:
-    def emit_piece(piece: Value, context: Context, _: None) -> None:
+def emit(
+    call: Call, size: Rows, outer: IRValue, index: IRValue, left: IRValue, right: IRValue
+) -> None:
+    def emit_piece(piece: IRValue, context: Context, _: None) -> None:
         steps.emit(call, piece * size.width + left, right - left, context)
 
     _over_pieces(call, size, outer, index, None, None, emit_piece, None)
 
 
 @staged
-def clear_partials(call: Call, start: Value, length: Value, distance: Value | None) -> None:
+def clear_partials(call: Call, start: IRValue, length: IRValue, distance: IRValue | None) -> None:
     """Clears partial gradients, after adding them to those `distance` before them."""
     buffers = (call.results.dscale, call.results.dbias)
 
-    def step(at: Value, count: Value | None, _: None) -> None:
+    def step(at: IRValue, count: IRValue | None, _: None) -> None:
         if distance is not None:
             both = (call.load(buffers, where, count) for where in (at - distance, at))
             steps.store(buffers, at - distance, count, jax.tree.map(operator.add, *both))
@@ -152,13 +156,13 @@ def clear_partials(call: Call, start: Value, length: Value, distance: Value | No
 
 
 @staged
-def _add_slabs(call: Call, size: Rows, index: Value) -> None:
+def _add_slabs(call: Call, size: Rows, index: IRValue) -> None:
     """Leaves one stretch of the parameter gradients in the first slab's partial sums."""
     buffers, span = (call.results.dscale, call.results.dbias), size.inner * size.width
     outer, stretch = divmod(index, divmod(span + (STRETCH - 1), STRETCH)[0])
 
-    def step(at: Value, count: Value | None, _: None) -> None:
-        def add_slab(slab: Value, totals: Any) -> Any:
+    def step(at: IRValue, count: IRValue | None, _: None) -> None:
+        def add_slab(slab: IRValue, totals: Any) -> Any:
             return steps.add(totals, call.load(buffers, at + slab * size.levels * span, count))
 
         zeros = steps.each_buffer(lambda _: at.constant(0, ir.VectorType(DOUBLE, LANES)), buffers)

@@ -1,7 +1,7 @@
 """Lets Numba code call plain Python functions on SIMD vectors.
 
 A `@staged` function runs while the kernel is compiled, much as a function runs under `jax.jit`: its
-arguments are `Value`s, whose operators emit LLVM instructions. So the shared formulas run as they
+arguments are `IRValue`s, whose operators emit LLVM instructions. So the shared formulas run as they
 are, `if array is None` costs nothing, and the order of every sum is the one that is written.
 """
 
@@ -29,8 +29,8 @@ def element_type(kind: ir.Type) -> ir.Type:
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
-def _binary(floating: str, integer: str, swapped: bool = False) -> Callable[..., "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _binary(floating: str, integer: str, swapped: bool = False) -> Callable[..., "IRValue"]:
+    def method(self: "IRValue", other: Any) -> "IRValue":
         left, right = self.match(other)[:: -1 if swapped else 1]
         if isinstance(element_type(left.type), ir.IntType):
             return self.emit(integer, left, right)
@@ -40,43 +40,43 @@ def _binary(floating: str, integer: str, swapped: bool = False) -> Callable[...,
     return method
 
 
-def _comparison(symbol: str) -> Callable[..., "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _comparison(symbol: str) -> Callable[..., "IRValue"]:
+    def method(self: "IRValue", other: Any) -> "IRValue":
         integer = isinstance(element_type(self.type), ir.IntType)
         return self.emit("icmp_signed" if integer else "fcmp_ordered", symbol, *self.match(other))
 
     return method
 
 
-class Value:
+class IRValue:
     """A scalar or a vector in the function that is being compiled."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value, self.type = builder, value, value.type
 
-    def emit(self, instruction: str, *operands: Any, **options: Any) -> "Value":
-        values = (item.value if isinstance(item, Value) else item for item in operands)
-        return Value(self.builder, getattr(self.builder, instruction)(*values, **options))
+    def emit(self, instruction: str, *operands: Any, **options: Any) -> "IRValue":
+        values = (item.value if isinstance(item, IRValue) else item for item in operands)
+        return IRValue(self.builder, getattr(self.builder, instruction)(*values, **options))
 
-    def call(self, name: str, result: ir.Type, *arguments: "Value") -> "Value":
+    def call(self, name: str, result: ir.Type, *arguments: "IRValue") -> "IRValue":
         """Calls an LLVM intrinsic, or a function of the C library."""
         module = self.builder.module
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.emit("call", function, [argument.value for argument in arguments])
 
-    def constant(self, number: Any, kind: ir.Type | None = None) -> "Value":
+    def constant(self, number: Any, kind: ir.Type | None = None) -> "IRValue":
         kind = kind or self.type
         number = int(number) if isinstance(element_type(kind), ir.IntType) else float(number)
         lanes = [number] * kind.count if isinstance(kind, ir.VectorType) else number
-        return Value(self.builder, ir.Constant(kind, lanes))
+        return IRValue(self.builder, ir.Constant(kind, lanes))
 
     def shaped(self, element: ir.Type) -> ir.Type:
         """The type with as many lanes as this value, of another element."""
         is_vector = isinstance(self.type, ir.VectorType)
         return ir.VectorType(element, self.type.count) if is_vector else element
 
-    def spread(self, other: "Value") -> "Value":
+    def spread(self, other: "IRValue") -> "IRValue":
         """Repeats a scalar in as many lanes as `other` has."""
         kind = other.shaped(element_type(self.type))
         if isinstance(self.type, ir.VectorType) or kind == self.type:
@@ -84,8 +84,8 @@ class Value:
         first = self.emit("insert_element", ir.Constant(kind, None), self, INT32(0))
         return self.emit("shuffle_vector", first, first, ir.Constant(other.shaped(INT32), None))
 
-    def match(self, other: Any) -> tuple["Value", "Value"]:
-        other = other if isinstance(other, Value) else self.constant(other)
+    def match(self, other: Any) -> tuple["IRValue", "IRValue"]:
+        other = other if isinstance(other, IRValue) else self.constant(other)
         return self.spread(other), other.spread(self)
 
     __add__ = __radd__ = _binary("fadd", "add")
@@ -97,25 +97,25 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__ = _comparison("==")  # type: ignore[assignment]
 
-    def __divmod__(self, other: Any) -> tuple["Value", "Value"]:
+    def __divmod__(self, other: Any) -> tuple["IRValue", "IRValue"]:
         return self.emit("udiv", *self.match(other)), self.emit("urem", *self.match(other))
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "IRValue":
         return self.emit("fneg", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("A Value is not known until the kernel runs.")
+        raise TypeError("A IRValue is not known until the kernel runs.")
 
 
-def on_stack(anchor: Value, size: int) -> Value:
+def on_stack(anchor: IRValue, size: int) -> IRValue:
     """The address of `size` bytes that last as long as the function that `anchor` is in."""
     with anchor.builder.goto_entry_block():
         words = anchor.emit("alloca", ir.ArrayType(INT64, size // 8))
     return anchor.emit("ptrtoint", words, INT64)
 
 
-def repeat(count: Value, body: Callable[[Value, Any], Any], state: Any) -> Any:
-    """`for index in range(count): state = body(index, state)`, for a pytree of `Value`s.
+def repeat(count: IRValue, body: Callable[[IRValue, Any], Any], state: Any) -> Any:
+    """`for index in range(count): state = body(index, state)`, for a pytree of `IRValue`s.
 
     The loop is never unrolled: its trip count is often too small to repay that.
     """
@@ -140,8 +140,8 @@ def repeat(count: Value, body: Callable[[Value, Any], Any], state: Any) -> Any:
     return state
 
 
-def choose(condition: Value, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
-    """`chosen() if condition else other()`, where both give a `Value` or both give `None`."""
+def choose(condition: IRValue, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    """`chosen() if condition else other()`, where both give a `IRValue` or both give `None`."""
     builder, ends = condition.builder, []
     with builder.if_else(condition.value) as branches:
         for branch, function in zip(branches, (chosen, other), strict=True):
@@ -156,7 +156,7 @@ def choose(condition: Value, chosen: Callable[[], Any], other: Callable[[], Any]
 
 
 class _Bundle(types.Type):
-    """A pytree of `Value`s, which Numba passes from one staged function to the next."""
+    """A pytree of `IRValue`s, which Numba passes from one staged function to the next."""
 
     def __init__(self, tree: Any, members: tuple[ir.Type, ...]) -> None:
         self.tree, self.members = tree, members
@@ -176,7 +176,7 @@ class _BundleModel(models.PrimitiveModel):
 _NATIVE = {INT64: types.int64, BOOL: types.boolean}
 
 
-def _unpack(kind: Any, value: Value) -> Any:
+def _unpack(kind: Any, value: IRValue) -> Any:
     if kind == types.none:
         return None
     if isinstance(kind, _Bundle):
@@ -195,7 +195,7 @@ def _pack(builder: ir.IRBuilder, result: Any) -> tuple[Any, ir.Value | None]:
         return types.none, None
     if isinstance(result, bool):
         return types.boolean, BOOL(result)
-    if isinstance(result, Value) and result.type in _NATIVE:
+    if isinstance(result, IRValue) and result.type in _NATIVE:
         return _NATIVE[result.type], result.value
     leaves, tree = jax.tree.flatten(result)
     members = tuple(leaf.type for leaf in leaves)
@@ -209,10 +209,10 @@ def _pack(builder: ir.IRBuilder, result: Any) -> tuple[Any, ir.Value | None]:
 
 
 def staged(function: Callable[..., Any]) -> Any:
-    """Makes a Python function of `Value`s callable from Numba, inlined."""
+    """Makes a Python function of `IRValue`s callable from Numba, inlined."""
 
     def expand(builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[Any, ir.Value | None]:
-        arguments = map(_unpack, kinds, (Value(builder, value) for value in values))
+        arguments = map(_unpack, kinds, (IRValue(builder, value) for value in values))
         return _pack(builder, function(*arguments))
 
     @functools.cache

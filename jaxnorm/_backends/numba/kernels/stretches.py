@@ -9,14 +9,14 @@ import jax
 
 from jaxnorm._backends.numba.kernels import rows, steps
 from jaxnorm._backends.numba.kernels.memory import Buffer
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, Value, loop, repeat, staged
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, loop, repeat, staged
 from jaxnorm._backends.numba.kernels.steps import Call
 from jaxnorm._backends.numba.sizes import LANES, STRETCH, Rows, Stage
 
 _SETTLE, _EMIT = int(Stage.SETTLE), int(Stage.EMIT)
 
 
-def _stash_of(call: Call, stretch: Value) -> Any:
+def _stash_of(call: Call, stretch: IRValue) -> Any:
     """Where a stretch leaves its totals: in the scratch buffer, a lane for each row."""
     leaves, tree = jax.tree.flatten(steps.zeros(call, stretch))
 
@@ -34,7 +34,7 @@ def _add_stretches(call: Call, size: Rows) -> None:
     """Leaves the totals of all stretches in the first one's stash."""
     zero = size.width.constant(0)
 
-    def add(stretch: Value, totals: Any) -> Any:
+    def add(stretch: IRValue, totals: Any) -> Any:
         stash = _stash_of(call, stretch)
         return steps.add(
             totals, steps.each_buffer(lambda buffer: buffer.load(zero, size.middle), stash)

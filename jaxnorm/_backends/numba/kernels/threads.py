@@ -18,7 +18,7 @@ from jaxnorm._backends.numba.kernels.staging import (
     INT32,
     INT64,
     OPTIONS,
-    Value,
+    IRValue,
     loop,
     on_stack,
     staged,
@@ -50,7 +50,7 @@ def _routine(function: Callable[..., None]) -> Any:
     )
 
 
-def _linked_later(anchor: Value, name: str, arity: int) -> ir.Function:
+def _linked_later(anchor: IRValue, name: str, arity: int) -> ir.Function:
     """A placeholder that lets Numba finish. Linking the kernel replaces it."""
     module = anchor.builder.module
     if name not in module.globals:
@@ -61,46 +61,52 @@ def _linked_later(anchor: Value, name: str, arity: int) -> ir.Function:
 
 
 @staged
-def _task(frame: Value, stage: Value, first: Value, last: Value) -> Value:
+def _task(frame: IRValue, stage: IRValue, first: IRValue, last: IRValue) -> IRValue:
     arguments = [argument.value for argument in (frame, stage, first, last)]
     return frame.emit("call", _linked_later(frame, TASK_SYMBOL, 4), arguments)
 
 
 @staged
-def _work(job: Value) -> Value:
+def _work(job: IRValue) -> IRValue:
     return job.emit("call", _linked_later(job, WORK_SYMBOL, 1), [job.value])
 
 
 @staged
-def _fetch_add(address: Value, amount: Value) -> Value:
+def _fetch_add(address: IRValue, amount: IRValue) -> IRValue:
     pointer = address.emit("inttoptr", address, INT64.as_pointer())
     return address.emit("atomic_rmw", "add", pointer, amount, "acq_rel")
 
 
 @staged
-def _fetch(address: Value) -> Value:
+def _fetch(address: IRValue) -> IRValue:
     pointer, kind = ffi.field(address, ctypes.c_int64)
     return address.emit("load_atomic", pointer, "acquire", 8, typ=kind)
 
 
 @staged
-def _allocate(anchor: Value) -> Value:
+def _allocate(anchor: IRValue) -> IRValue:
     return anchor.call("malloc", INT64, anchor.constant(ctypes.sizeof(_Job)))
 
 
 @staged
-def _free(job: Value) -> None:
+def _free(job: IRValue) -> None:
     job.call("free", ir.VoidType(), job)
 
 
 @staged
-def _yield(anchor: Value) -> None:
+def _yield(anchor: IRValue) -> None:
     anchor.call("sched_yield", INT32)
 
 
 @staged
 def _describe(
-    job: Value, frame: Value, stage: Value, first: Value, count: Value, grain: Value, owners: Value
+    job: IRValue,
+    frame: IRValue,
+    stage: IRValue,
+    first: IRValue,
+    count: IRValue,
+    grain: IRValue,
+    owners: IRValue,
 ) -> None:
     ffi.write(
         job,
@@ -116,20 +122,20 @@ def _describe(
 
 
 @staged
-def _schedule(frame: Value, job: Value) -> Value:
+def _schedule(frame: IRValue, job: IRValue) -> IRValue:
     task = frame.emit("ptrtoint", _linked_later(frame, WORK_SYMBOL, 1), INT64)
     return ffi.call_api(frame, "ThreadPool_Schedule", abi.Schedule, task=task, data=job)
 
 
 @staged
-def _pool_size(frame: Value) -> Value:
+def _pool_size(frame: IRValue) -> IRValue:
     count = on_stack(frame, 8)
     known = ffi.call_api(frame, "ThreadPool_NumThreads", abi.NumThreads, num_threads=count)
     return frame.emit("select", known, ffi.read(count, ctypes.c_int64), INT64(1))
 
 
 @staged
-def _read_schedule(frame: Value) -> Schedule:
+def _read_schedule(frame: IRValue) -> Schedule:
     return ffi.sizes(frame, Schedule)
 
 

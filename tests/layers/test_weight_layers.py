@@ -1,0 +1,212 @@
+"""WeightNorm and SpectralNorm."""
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from tests.helpers.support import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+KEY, X = jax.random.key(0), normal(0, (2, 7, 5))
+RANDOM = nn.initializers.normal(1.0)
+PARTITIONED = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "options"),
+    [
+        ("WeightNorm", nn.Dense(4, bias_init=RANDOM), {"scale_init": RANDOM}),
+        ("WeightNorm", nn.Conv(4, 3), {"feature_axes": (1, 2), "epsilon": 0.1}),
+        (
+            "WeightNorm",
+            nn.Dense(4, bias_init=RANDOM),
+            {"feature_axes": None, "variable_filter": None},
+        ),
+        ("WeightNorm", nn.Dense(4, kernel_init=PARTITIONED), {}),
+        ("WeightNorm", nn.Dense(4), {"use_scale": False}),
+        ("SpectralNorm", nn.Dense(4), {}),
+        ("SpectralNorm", nn.Conv(4, 3), {"n_steps": 3}),
+    ],
+)
+def test_linen_agrees_with_flax(name, inner, options, lenient):
+    def run(library):
+        layer = getattr(library, name)(inner, **options)
+        mode = {"update_stats": True} if name == "SpectralNorm" else {}
+        variables = layer.init(KEY, X, **mode)
+
+        def loss(params):
+            y, updates = layer.apply(
+                variables | {"params": params}, X, mutable="batch_stats", **mode
+            )
+            return jnp.sin(y).sum(), (y, updates)
+
+        return variables, jax.grad(loss, has_aux=True)(variables["params"])
+
+    assert_close(*(jax.jit(run, static_argnums=0)(library) for library in (jaxnorm, nn)), 1e-5)
+
+
+def test_a_string_filter_is_one_name():
+    variables = jaxnorm.WeightNorm(nn.Dense(4), variable_filter="kernel").init(KEY, X)
+    assert set(variables["params"]) == {"layer_instance", "layer_instance/kernel/scale"}
+
+
+def test_spectral_norm_of_a_partitioned_kernel():
+    plain, boxed = (
+        jaxnorm.SpectralNorm(nn.Dense(4, **options)).init_with_output(KEY, X, update_stats=True)
+        for options in ({}, {"kernel_init": PARTITIONED})
+    )
+    assert boxed[1]["params"]["layer_instance"]["kernel"].names == (None, "model")
+    assert_close(nn.meta.unbox(boxed), plain)
+
+
+@pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
+def test_nnx_agrees_with_flax_and_leaves_the_kernel_alone(nnx, name, lenient):
+    ours, theirs = (
+        getattr(library, name)(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+        for library in (jaxnorm.nnx, nnx)
+    )
+    kernel = ours.layer_instance.kernel[...]
+    gradients = nnx.grad(lambda layer: jnp.sin(layer(X)).sum())(nnx.clone(ours))
+    assert_close(nnx.jit(lambda layer: layer(X))(ours), theirs(X), 1e-5)
+    np.testing.assert_array_equal(ours.layer_instance.kernel[...], kernel)
+    assert all(leaf.any() for leaf in jax.tree.leaves(gradients))
+    assert ("scales" in gradients) == (name == "WeightNorm")
+    assert_close(
+        *(jax.tree.leaves(nnx.state(layer, nnx.BatchStat)) for layer in (ours, theirs)), 1e-5
+    )
+
+
+def test_nnx_wrappers_share_the_inner_layers_state(nnx):
+    rngs = nnx.Rngs(0)
+    inner = nnx.Sequential(nnx.Linear(5, 4, rngs=rngs), jaxnorm.nnx.BatchNorm(4, rngs=rngs))
+    jaxnorm.nnx.WeightNorm(inner, rngs=rngs)(X)
+    assert inner.layers[1].mean[...].any()
+
+
+def test_nnx_view_reaches_spectral_norm(nnx):
+    layer = jaxnorm.nnx.SpectralNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    before = jax.tree.leaves(nnx.state(layer))
+    nnx.view(layer, use_running_average=True)(X)
+    chex.assert_trees_all_equal(jax.tree.leaves(nnx.state(layer)), before)
+    for _ in range(50):
+        layer(X)
+    sigma = layer.batch_stats["kernel", "sigma"][...]
+    assert_close(sigma, np.linalg.norm(layer.layer_instance.kernel[...], 2), 1e-4)
+
+
+def test_weight_norm_scales_saved_as_plain_arrays_load(nnx):
+    theirs, ours = (
+        library.WeightNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), scale_init=init, rngs=nnx.Rngs(1))
+        for library, init in ((nnx, nn.initializers.constant(3.0)), (jaxnorm.nnx, RANDOM))
+    )
+    nnx.update(ours, nnx.to_pure_dict(nnx.state(theirs)))
+    assert isinstance(ours.scales["kernel",], nnx.Param)
+    with jax.numpy_rank_promotion("allow"):
+        assert_close(ours(X), theirs(X), 1e-5)
+
+
+@pytest.fixture
+def spectral(api, request):
+    """`spectral(kernel, u)`: the normalized kernel and the next u, from a layer's call."""
+
+    def linen(kernel, u, **options):
+        layer = jaxnorm.SpectralNorm(nn.Dense(kernel.shape[1], use_bias=False), **options)
+        variables = {
+            "params": {"layer_instance": {"kernel": kernel}},
+            "batch_stats": {"layer_instance/kernel/u": u, "layer_instance/kernel/sigma": u[0, 0]},
+        }
+        eye = jnp.eye(len(kernel), dtype=kernel.dtype)
+        y, updates = layer.apply(variables, eye, update_stats=True, mutable="batch_stats")
+        return y, updates["batch_stats"]["layer_instance/kernel/u"]
+
+    def nnx(kernel, u, **options):
+        nnx = request.getfixturevalue("nnx")
+        options |= {"param_dtype": kernel.dtype, "rngs": nnx.Rngs(0)}
+        inner = nnx.Linear(*kernel.shape, use_bias=False, rngs=nnx.Rngs(0))
+        layer = jaxnorm.nnx.SpectralNorm(inner, **options)
+        inner.kernel.set_value(jnp.asarray(kernel))
+        layer.batch_stats["kernel", "u"].set_value(jnp.asarray(u))
+        y = layer(jnp.eye(len(kernel), dtype=kernel.dtype))
+        return y, layer.batch_stats["kernel", "u"][...]
+
+    return linen if api == "linen" else nnx
+
+
+U = normal(1, (1, 4))
+
+
+# The larger has vectors that are long enough for the kernels.
+@pytest.mark.parametrize("size", [4, 600])
+def test_spectral_norm_after_a_zero_kernel(spectral, size, implementation):
+    eye, before = np.eye(size, dtype="float32"), normal(1, (1, size))
+    y, u = spectral(0 * eye, before, implementation=implementation)
+    assert not y.any()
+    np.testing.assert_array_equal(u, before)
+    assert_close(spectral(5 * eye, u, implementation=implementation)[0], eye)
+
+
+@pytest.mark.parametrize(
+    "u",
+    [0 * U, np.nan * U, 1e-30 * U, np.array([[0, 0, 0, 1]], "float32")],
+    ids=["zero", "nan", "tiny", "in the null space"],
+)
+def test_spectral_norm_recovers_from_a_stored_u(spectral, u):
+    kernel = np.diag(np.array([5, 5, 5, 0], "float32"))
+    y, u = spectral(kernel, u)
+    assert_close(y, kernel / 5)
+    assert_close(np.linalg.norm(u), 1.0)
+
+
+@pytest.mark.parametrize("norm", [1e-30, 1e-6, 1e30, 3e38])
+def test_spectral_norm_at_any_magnitude(spectral, norm):
+    kernel = normal(0, (5, 4), "float64")
+    kernel /= np.linalg.norm(kernel, 2)
+
+    def run(norm):
+        return spectral((norm * kernel).astype("float32"), U, n_steps=20)
+
+    assert_close(run(norm), run(1))
+    assert_close(run(norm)[0], kernel)
+
+
+def test_the_gradient_of_spectral_norm_at_a_tiny_and_a_zero_kernel(spectral):
+    kernel, cotangent = normal(0, (5, 4)), normal(2, (5, 4))
+    gradient = jax.grad(lambda kernel: jnp.sum(spectral(kernel, U)[0] * cotangent))
+    assert_close(gradient(kernel * 2.0**-80), gradient(kernel) * 2.0**80)
+    assert_close(gradient(0 * kernel), cotangent)
+
+
+def test_spectral_norm_of_a_complex_kernel(spectral):
+    kernel = (normal(0, (5, 4)) + 1j * normal(2, (5, 4))).astype("complex64")
+    y, _ = spectral(kernel, U.astype("complex64"), n_steps=20)
+    assert_close(y, kernel / np.linalg.norm(kernel, 2))
+
+
+def test_spectral_norm_of_a_non_finite_kernel_keeps_u(spectral):
+    y, u = spectral(np.diag(np.array([1, 1, 1, np.inf], "float32")), U)
+    assert np.isnan(y).all()
+    np.testing.assert_array_equal(u, U)
+
+
+def test_spectral_norm_leaves_a_bias_that_started_at_zero(api, lenient):
+    x, bias = np.zeros((1, 5), "float32"), normal(2, (2, 4)) / 1000
+    if api == "linen":
+        layer = jaxnorm.SpectralNorm(nn.DenseGeneral((2, 4)))
+        variables = layer.init(KEY, x, update_stats=False)
+        variables |= layer.apply(variables, x, update_stats=True, mutable="batch_stats")[1]
+        variables["params"]["layer_instance"]["bias"] = bias
+        y = layer.apply(variables, x, update_stats=False)
+    else:
+        from flax import nnx
+
+        rngs = nnx.Rngs(0)
+        layer = jaxnorm.nnx.SpectralNorm(nnx.LinearGeneral(5, (2, 4), rngs=rngs), rngs=rngs)
+        layer(x)
+        layer.layer_instance.bias[...] = bias
+        y = layer(x)
+    np.testing.assert_array_equal(y[0], bias)

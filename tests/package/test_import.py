@@ -1,0 +1,72 @@
+"""What the package imports."""
+
+import re
+import sys
+import tomllib
+
+import pytest
+
+import jaxnorm
+from tests.helpers.support import ROOT, run_python
+
+ON_DEMAND = (
+    "jaxnorm.nnx",
+    "jaxnorm.testing",
+    "jaxnorm._backends.numba.kernels",
+    "jaxnorm._backends.mosaic.call",
+)
+
+
+def test_importing_adds_no_library_to_those_of_linen():
+    """Modules are counted, as times depend on the machine's load."""
+    code = """
+        import sys, flax.linen
+        before = set(sys.modules)
+        import jaxnorm
+        print(*set(sys.modules) - before)
+    """
+    added = run_python(code).split()
+    assert "jaxnorm" in added
+    light = {"jaxnorm", *sys.stdlib_module_names}
+    assert [name for name in added if name.partition(".")[0] not in light] == []
+    assert [name for name in added if name.startswith(ON_DEMAND)] == []
+
+
+@pytest.mark.parametrize("statement", ["import jaxnorm.nnx", "jaxnorm.nnx"])
+def test_a_failed_import_of_nnx_names_the_extra(statement):
+    code = f"""
+        import sys, jaxnorm
+        sys.modules["flax.nnx"] = None
+        try:
+            {statement}
+        except ImportError as error:
+            print(error)
+    """
+    assert "jaxnorm[nnx]" in run_python(code)
+
+
+def test_only_the_nnx_extra_caps_jax():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert not any("<" in requirement for requirement in project["dependencies"])
+    assert project["optional-dependencies"]["nnx"][0].startswith("jax<")
+
+
+def test_the_version_is_the_changelogs_latest():
+    changelog = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    assert jaxnorm.__version__ == re.findall(r"^## (\d\S+)", changelog, re.M)[0]
+
+
+def imported_by(folder):
+    text = "".join(path.read_text("utf-8") for path in (ROOT / folder).rglob("*.py"))
+    return set(re.findall(r"^\s*(?:from|import) ([\w.]+)", text, re.M))
+
+
+def test_the_gradient_checker_shares_no_code_with_what_it_checks():
+    own = {name for name in imported_by("jaxnorm/testing") if name.startswith("jaxnorm")}
+    assert {tuple(name.split(".")[:2]) for name in own} == {("jaxnorm", "testing")}
+
+
+def test_no_private_module_of_jax_or_flax_is_imported():
+    theirs = {name for name in imported_by("jaxnorm") if re.match(r"(jax|jaxlib|flax)\b", name)}
+    assert "jax" in theirs
+    assert [name for name in theirs if "._" in name] == []
