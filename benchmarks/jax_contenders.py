@@ -149,6 +149,12 @@ def noise(types: object, seed: int) -> object:
     )
 
 
+def exported(forward: Function, arrays: dict[str, jax.Array]) -> Function:
+    """The function and its gradient, as another process would load them from `jax.export`."""
+    serialized = jax.export.export(jax.jit(forward))(arrays).serialize(vjp_order=1)
+    return jax.export.deserialize(serialized).call
+
+
 def with_backward(forward: Function, arrays: dict[str, jax.Array], cotangent: object) -> object:
     results, pull_back = jax.vjp(forward, arrays)
     return results, pull_back(cotangent)[0]

@@ -20,6 +20,8 @@ def _contenders(case: Case, options: argparse.Namespace, backward: bool) -> dict
     else:
         ours = jax_contenders.module(case, options.interface, True, options.implementation)
     flax = jax_contenders.module(case, "nnx" if options.interface == "nnx" else "linen", False)
+    if options.exported:
+        ours, flax = (jax_contenders.exported(forward, arrays) for forward in (ours, flax))
     cotangent = jax_contenders.noise(jax.eval_shape(ours, arrays), seed=1)
     found = {
         name: jax_contenders.runner(forward, arrays, cotangent, backward, not options.eager)
@@ -77,6 +79,7 @@ def main() -> None:
     parser.add_argument("--interface", choices=["function", "linen", "nnx"], default="function")
     parser.add_argument("--implementation", choices=["xla", "numba", "autodiff"])
     parser.add_argument("--eager", action="store_true", help="without jax.jit")
+    parser.add_argument("--exported", action="store_true", help="ours and Flax's, by jax.export")
     parser.add_argument("--torch-compile", action="store_true", help="needs a C++ compiler")
     parser.add_argument("--default-allocator", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)

@@ -39,6 +39,29 @@ class ResNet(nn.Module):
         return x.mean((1, 2))
 
 
+class ResNet50(nn.Module):
+    style: str
+    implementation: str | None = None
+    shape: tuple[int, ...] = (32, 224, 224, 3)
+
+    @nn.compact
+    def __call__(self, x):
+        def layer(x, width, window, stride, *fused):
+            x = nn.Conv(width, (window, window), stride, use_bias=False)(x)
+            options = {"use_running_average": False, "implementation": self.implementation}
+            return norm(self.style, "BatchNorm", x, *fused, **options)
+
+        x = nn.max_pool(layer(x, 64, 7, 2, "relu"), (3, 3), (2, 2), "SAME")
+        for stage, blocks in enumerate((3, 4, 6, 3)):
+            width = 64 << stage
+            for block in range(blocks):
+                stride = 2 if stage and not block else 1
+                h = layer(layer(x, width, 1, 1, "relu"), width, 3, stride, "relu")
+                shortcut = x if block else layer(x, 4 * width, 1, stride)
+                x = layer(h, 4 * width, 1, 1, "relu", shortcut)
+        return nn.Dense(1000)(x.mean((1, 2)))
+
+
 class Transformer(nn.Module):
     style: str
     shape: tuple[int, ...] = (16, 128, 128)

@@ -4,20 +4,34 @@ import argparse
 import time
 
 import jax
+import numpy as np
 
 from benchmarks import models, timing
+
+
+def _step(model, variables):
+    def loss(parameters, x):
+        y, state = model.apply(variables | {"params": parameters}, x, mutable=["batch_stats"])
+        return (y**2).mean(), state
+
+    return jax.jit(jax.grad(loss, has_aux=True))
 
 
 def _lower(model):
     x = jax.random.normal(jax.random.key(0), model.shape)
     variables = jax.jit(model.init)(jax.random.key(1), x)
-
-    def loss(parameters, x):
-        y, state = model.apply(variables | {"params": parameters}, x, mutable=["batch_stats"])
-        return (y**2).mean(), state
-
-    step = jax.jit(jax.grad(loss, has_aux=True))
+    step = _step(model, variables)
     return lambda: step.lower(variables["params"], x), (variables["params"], x)
+
+
+def temporary_bytes(model) -> int:
+    """Of a gradient step, which is compiled and not run."""
+    x = jax.ShapeDtypeStruct(model.shape, "float32")
+    types = jax.eval_shape(model.init, jax.random.key(0), x)
+    zeros = jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), types)
+    return (
+        _step(model, zeros).lower(types["params"], x).compile().memory_analysis().temp_size_in_bytes
+    )
 
 
 def measure(contenders: dict, rounds: int) -> tuple[dict[str, float], dict[str, int]]:
@@ -40,6 +54,15 @@ def _steps(rounds: int) -> None:
         timing.row([kind.__name__, *cells, f"{share:.2f}"])
 
 
+def _resnet50() -> None:
+    print()
+    timing.header("ResNet-50, temporary MB", *models.STYLES[1:])
+    flax = temporary_bytes(models.ResNet50("Flax"))
+    for implementation in ("numba", "xla"):
+        ours = (temporary_bytes(models.ResNet50(s, implementation)) for s in models.STYLES[2:])
+        timing.row([implementation, *(f"{size / 1e6:.0f}" for size in (flax, *ours))])
+
+
 def _compilation() -> None:
     def build(style):
         lower, _ = _lower(models.MLP(style, depth=50))
@@ -58,4 +81,5 @@ if __name__ == "__main__":
     rounds = parser.parse_args().rounds
     timing.keep_freed_memory()
     _steps(rounds)
+    _resnet50()
     _compilation()

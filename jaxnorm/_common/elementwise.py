@@ -1,5 +1,6 @@
 """The namespace that the shared formulas use on JAX arrays."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable
@@ -16,11 +17,6 @@ def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
     return left * right
 
 
-def _accurate(function: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
-    """A TPU's default is off by up to 1,800 units in the last place. Elsewhere this is the same."""
-    return functools.partial(function, accuracy=lax.AccuracyMode.HIGHEST)
-
-
 def sigmoid_and_slope(
     exp: Callable[[jax.Array], jax.Array], value: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -32,18 +28,27 @@ def sigmoid_and_slope(
     return jnp.where(negative, smaller, larger), smaller * larger
 
 
-xp = types.SimpleNamespace(
+default_xp = types.SimpleNamespace(
     clip=lambda value, low, high: jnp.where(value < low, low, jnp.where(value > high, high, value)),
     dot=_dot,
-    exp=_accurate(lax.exp),
-    expm1=_accurate(lax.expm1),
+    exp=lax.exp,
+    expm1=lax.expm1,
     isfinite=jnp.isfinite,
     rsqrt=lax.rsqrt,
-    sigmoid_and_slope=functools.partial(sigmoid_and_slope, _accurate(lax.exp)),
+    sigmoid_and_slope=functools.partial(sigmoid_and_slope, lax.exp),
     sqrt=jnp.sqrt,
     square=lambda value: _dot(value, value),
     step=lambda condition, like: condition.astype(like.dtype),
     stop_gradient=lax.stop_gradient,
-    tanh=_accurate(lax.tanh),
+    tanh=lax.tanh,
     where=jnp.where,
 )
+"""For programs that are known to run on a CPU. TFLite cannot convert a request for accuracy."""
+
+xp = copy.copy(default_xp)
+"""Asks for the accurate functions, as a TPU's default ones are off by up to 1,800 ulp."""
+xp.exp, xp.expm1, xp.tanh = (
+    functools.partial(function, accuracy=lax.AccuracyMode.HIGHEST)
+    for function in (lax.exp, lax.expm1, lax.tanh)
+)
+xp.sigmoid_and_slope = functools.partial(sigmoid_and_slope, xp.exp)

@@ -184,7 +184,13 @@ def test_every_function_lowers(platform):
 def test_a_tpu_is_asked_for_its_accurate_functions(activation):
     step = jax.value_and_grad(lambda x: jaxnorm.layer_norm(x, activation=activation).sum())
     text = jax.jit(step).trace(jnp.ones((8, 128))).lower(lowering_platforms=("tpu",)).as_text()
-    lines = re.findall(r"stablehlo\.(?:exponential|tanh|logistic).*", text)
+    # JAX also emits the default form of each, and leaves it unused.
+    lines = [
+        line
+        for function in text.split("func.func")
+        for name, line in re.findall(r"(%\d+) = (stablehlo\.(?:exp|tanh|logistic).*)", function)
+        if len(re.findall(rf"{name}\b", function)) > 1
+    ]
     assert lines
     assert all("HIGHEST" in line for line in lines)
 

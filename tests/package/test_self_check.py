@@ -31,3 +31,11 @@ def test_a_fault_fails_it(spoil, monkeypatch, capsys):
     monkeypatch.setattr(_self_check, "_layers", lambda: [spoiled])
     assert _self_check.main([]) == 1
     assert "0 of 1 layers pass" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("device", "tolerance"),
+    [("TPU v2", 1e-4), ("TPU v5 lite", 1e-4), ("TPU v6 lite", 1e-6), ("NVIDIA L4", 1e-6)],
+)
+def test_older_tpus_are_held_to_the_accuracy_of_their_division(device, tolerance):
+    assert _self_check._tolerance(device) == tolerance

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxnorm._common.elementwise import xp
+from jaxnorm._common import elementwise
 from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays
 
@@ -28,6 +28,14 @@ class Compilation:
     device: Literal["cpu", "accelerator"] | None = None
     partitioned: bool = True
     """Whether an axis of x may be split among devices, so that a reshape could gather it."""
+
+    @property
+    def xp(self) -> Namespace:
+        return elementwise.default_xp if self.device == "cpu" else elementwise.xp
+
+    def copy(self, statistics: Tree) -> Tree:
+        """Equal values that XLA takes for others, so that it recomputes what follows from them."""
+        return jax.tree.map(_opaque, statistics) if self.device == "cpu" else statistics
 
     def barrier(self, tree: Tree) -> Tree:
         """Keeps XLA on an accelerator from fusing, or sharing work, across these arrays."""
@@ -52,11 +60,11 @@ class Compilation:
         XLA passes costly work that the terms share through memory, in float32. With `apart`, each
         term gets its own copy of the statistics, and so repeats that work in registers.
         """
-        parts, tree = jax.tree.flatten(terms(xp, arrays))
+        parts, tree = jax.tree.flatten(terms(self.xp, arrays))
         if apart and self.device == "accelerator":
             copies = self.barrier([arrays.statistics] * len(parts))
             parts = [
-                jax.tree.leaves(terms(xp, arrays._replace(statistics=statistics)))[index]
+                jax.tree.leaves(terms(self.xp, arrays._replace(statistics=statistics)))[index]
                 for index, statistics in enumerate(copies)
             ]
         return jax.tree.unflatten(tree, [self.sum(part, axes) for part in parts])
@@ -71,7 +79,7 @@ class Compilation:
                 zero = np.zeros((), terms.dtype)
                 terms = lax.reduce_window(terms, zero, lax.add, window, window, "SAME")
             elif others:
-                terms = _unmerged(terms.sum(axis, keepdims=True))
+                terms = _opaque(terms.sum(axis, keepdims=True))
             else:
                 break
             limit = _RUN
@@ -85,7 +93,7 @@ class Compilation:
         if self.device == "cpu":
             # With a group's channels in the same stage, the pixels are added in one long run.
             grouped = len(axes) > len(pixels)
-            return _unmerged(terms.sum(pixels, keepdims=True)) if grouped else terms
+            return _opaque(terms.sum(pixels, keepdims=True)) if grouped else terms
         # One stage has too few results to fill a GPU, and XLA then leaves it unfused.
         before, after = terms.shape[: pixels[0]], terms.shape[pixels[-1] + 1 :]
         length = math.prod(terms.shape[axis] for axis in pixels)
@@ -96,6 +104,6 @@ class Compilation:
         return self.barrier(blocks).reshape(*before, -1, *[1] * len(pixels[1:]), *after)
 
 
-def _unmerged(sums: jax.Array) -> jax.Array:
-    """The same values. On a CPU this keeps two stages of a sum apart, where a barrier does not."""
-    return jnp.where(sums == 0, 0, sums)
+def _opaque(array: jax.Array) -> jax.Array:
+    """The same values. XLA cannot see through this, while on a CPU it drops a barrier."""
+    return jnp.where(array == 0, 0, array)

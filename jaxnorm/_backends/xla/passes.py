@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jaxnorm._backends.xla.compilation import Compilation
 from jaxnorm._backends.xla.measure import shifted_moments
+from jaxnorm._backends.xla.rank import with_merged_axes
 from jaxnorm._common.dtypes import add_residual, widen
-from jaxnorm._common.elementwise import xp
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Result, Sums
@@ -22,7 +22,13 @@ from jaxnorm._maths.problem import Arrays, Pass, Problem, Result, Sums
 def run(request: Pass, arrays: Arrays, compilation: Compilation = Compilation()) -> Arrays:  # noqa: B008
     """Computes what is wanted."""
     direction = _forward if request.direction == "forward" else _backward
-    return request.select(direction(request, arrays, compilation))
+
+    def compute(request: Pass, arrays: Arrays) -> Arrays:
+        return request.select(direction(request, arrays, compilation))
+
+    if compilation.device == "cpu" and not compilation.partitioned and arrays.x.ndim > 4:
+        return with_merged_axes(compute, request, arrays, result_types(request, arrays))
+    return compute(request, arrays)
 
 
 reference = jax.jit(run, static_argnums=0, inline=True)
@@ -61,7 +67,7 @@ def _measure(problem: Problem, arrays: Arrays, compilation: Compilation) -> tupl
         # Mixed real and complex arithmetic is meant here; all else has been cast.
         with jax.numpy_dtype_promotion("standard"):
             shifted = shifted_moments(problem, arrays, compilation)
-            statistics = moments.statistics(xp, problem, shifted, arrays.epsilon)
+            statistics = moments.statistics(compilation.xp, problem, shifted, arrays.epsilon)
         results = Arrays(moments=shifted, statistics=statistics)
         arrays = arrays._replace(statistics=statistics)
     if arrays.pre_residual is not None:
@@ -77,14 +83,16 @@ def _forward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
     if problem.output_dtype is None:
         return results
     with jax.numpy_dtype_promotion("standard"):
-        y = formulas.output(xp, problem, _widen(problem, arrays)).astype(problem.output_dtype)
+        y = formulas.output(compilation.xp, problem, _widen(problem, arrays)).astype(
+            problem.output_dtype
+        )
     # XLA would otherwise recompute a whole chain of residuals in each block, in float32.
     return results._replace(y=y if arrays.residual is None else compilation.barrier(y))
 
 
 def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
     """Two sweeps: for the sums that dx needs, and for dx."""
-    problem, given = request.problem, arrays
+    problem, given, xp = request.problem, arrays, compilation.xp
 
     def behind_barrier(arrays: Arrays, *names: str) -> Arrays:
         return arrays._replace(**compilation.barrier({n: getattr(arrays, n) for n in names}))
@@ -94,6 +102,8 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
     # that XLA can read it once for this pass and for an activation that follows the layer.
     fused = () if problem.activation is None else ("x", "residual")
     arrays = behind_barrier(arrays, "statistics", "d_x_plus_residual", *fused)
+    if arrays.residual is not None:
+        arrays = arrays._replace(statistics=compilation.copy(arrays.statistics))
     late = _summed_with_dx(request, arrays)
     early = tuple(name for name in request.wanted if name not in late)
     arrays, results = reduce_phase(dataclasses.replace(request, wanted=early), arrays, compilation)
