@@ -53,9 +53,12 @@ def choose_prescale(
 def with_prescale(
     xp: Namespace, problem: Problem, shifted: ShiftedMoments, epsilon: Operand
 ) -> ShiftedMoments:
-    """Rescales moments that were summed in a wider dtype, so that they fit the compute dtype."""
-    prescale = choose_prescale(xp, problem, xp.sqrt(shifted.scaled_var), epsilon)
-    return shifted._replace(prescale=prescale, scaled_var=shifted.scaled_var / prescale / prescale)
+    """The same moments, with the prescale that suits their standard deviation."""
+    std = times(xp.sqrt(xp.stop_gradient(shifted.scaled_var)), shifted.prescale)
+    prescale = choose_prescale(xp, problem, std, epsilon)
+    ratio = prescale if shifted.prescale is None else prescale / shifted.prescale
+    var = shifted.scaled_var / ratio / ratio
+    return shifted._replace(prescale=prescale, scaled_var=var)
 
 
 def finite_or_zero(xp: Namespace, value: Operand) -> Operand:

@@ -50,10 +50,17 @@ def shifted_moments(problem: Problem, arrays: Arrays, compilation: Compilation) 
     pivot = None if pivot is None else moments.finite_or_zero(xp, pivot)
     inputs = Arrays(x, mask=mask, origin=Origin(pivot, 1 / prescale))
     sums = compilation.sums(powers, inputs, axes)
-    count, prescale = (value + jnp.zeros_like(sums.second) for value in (count, prescale))
+    count += jnp.zeros_like(sums.second)
+    # Always the prescale, but no longer a constant: XLA would move one out of a square, which then
+    # overflows.
+    prescale = jnp.where(sums.second < 0, 1, prescale)
     if is_summed:
         pivot, sums = moments.recentre(xp, problem, pivot, prescale, count, sums)
-    return moments.from_sums(xp, pivot, prescale, count, sums)
+    shifted = moments.from_sums(xp, pivot, prescale, count, sums)
+    if problem.full_range:
+        return shifted
+    # The derivatives of rsqrt would overflow at a variance that is scaled down so far.
+    return moments.with_prescale(xp, problem, shifted, constants.epsilon)
 
 
 def _floating(array: jax.Array, problem: Problem) -> jax.Array:

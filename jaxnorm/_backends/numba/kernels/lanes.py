@@ -109,6 +109,7 @@ xp = types.SimpleNamespace(
     sqrt=lambda value: _unary("sqrt", value),
     square=lambda value: value * value,
     step=lambda condition, like: where(condition, like.constant(1), 0.0),
+    stop_gradient=lambda value: value,
     tanh=_tanh,
     where=where,
 )
