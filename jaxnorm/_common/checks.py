@@ -101,7 +101,7 @@ def scalar(name: str, value: object, high: float, advice: str) -> Any:
             )
         if isinstance(value, jax.core.Tracer):
             return value
-        value = float(checked)
+        value = float(np.asarray(value))
     if not (0 <= value <= high and math.isfinite(value)):
         rule = "finite and not negative" if high == math.inf else f"from 0 to {high}"
         raise InputError(f"{name} must be {rule}, but is {value}. {advice}")

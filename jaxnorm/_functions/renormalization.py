@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -43,8 +44,8 @@ def checked_limits(limits: object) -> Limits:
         if array.shape == () and not jnp.iscomplexobj(array):
             if isinstance(value, jax.core.Tracer):
                 return value
-            if float(array) >= lowest:
-                return float(array)
+            if (limit := float(np.asarray(value))) >= lowest:
+                return limit
         raise checks.InputError(f"{rule}, but is {limits}.")
 
     return checked(limits[0], 1), checked(limits[1], 0)

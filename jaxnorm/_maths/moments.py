@@ -56,8 +56,11 @@ def with_prescale(
     """The same moments, with the prescale that suits their standard deviation."""
     std = times(xp.sqrt(xp.stop_gradient(shifted.scaled_var)), shifted.prescale)
     prescale = choose_prescale(xp, problem, std, epsilon)
-    ratio = prescale if shifted.prescale is None else prescale / shifted.prescale
-    var = shifted.scaled_var / ratio / ratio
+    if shifted.prescale is None:
+        var = shifted.scaled_var / prescale / prescale
+    else:  # XLA would turn two divisions into one, by a square that overflows.
+        ratio = shifted.prescale / prescale
+        var = shifted.scaled_var * ratio * ratio
     return shifted._replace(prescale=prescale, scaled_var=var)
 
 

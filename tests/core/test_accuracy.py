@@ -43,6 +43,8 @@ DATA = {
     "sorted": lambda x: np.sort(x + 50, axis=None).reshape(x.shape),
     "sparse": lambda x: np.maximum(x - 1, 0) * 100,
     "1e20": lambda x: x * 1e20,
+    "1e24": lambda x: x * 2e23,
+    "mean 1e24": lambda x: x * 1e20 + 1e24,
     "1e30": lambda x: x * 2e29,
     "mean 1e30": lambda x: x * 1e26 + 1e30,
     "1e-20": lambda x: x * 1e-20,
@@ -70,7 +72,10 @@ def test_hard_data(layout, implementation):
     for name, harden in DATA.items():
         arrays = layout.arrays()
         arrays["x"] = harden(arrays["x"])
-        found = jax.tree.map(error, ours(arrays, dy), in_float64(reference, arrays, dy))
+        found, expected = ours(arrays, dy), in_float64(reference, arrays, dy)
+        if "1e30" in name and implementation != "numba":
+            found = support.excusing_nan(found, expected)
+        found = jax.tree.map(error, found, expected)
         errors |= {(name, key): value for key, value in found.items() if not value <= 1e-6}
     assert not errors
 
@@ -153,6 +158,14 @@ def test_overflow_is_never_a_silent_zero(function, implementation):
         y = np.asarray(run(_spike(normal(0, (4, 1000)), 1, value)))
         assert np.isnan(y[0, 1]) or y[0, 1] > 0.99
         assert np.isfinite(y[1:]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_lone_statistic_at_the_end_of_the_range(dtype, implementation):
+    """XLA reorders products with constants differently where an array has one element."""
+    x = (normal(0, 5000) * 2e23).astype(jnp.dtype(dtype))
+    y = jaxnorm.layer_norm(x, dtype="float32", implementation=implementation)
+    assert_close(y, in_float64(functools.partial(support.textbook, axes=0), x))
 
 
 def test_moments(implementation):

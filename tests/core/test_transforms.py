@@ -75,13 +75,13 @@ def _checkpoint(policy):
 
 BOTH = {"forward", "backward"}
 policies = jax.checkpoint_policies
-# Each with the passes that must reach the implementation.
+# Each with exactly the passes that reach the implementation. The rest is plain XLA.
 TRANSFORMS = {
     "first output alone": (lambda f: _grad(lambda *a: f(*a)[0])(X, SCALE), BOTH),
     "last output alone": (lambda f: _grad(lambda *a: f(*a)[-1])(X, SCALE), BOTH),
     "jvp": (lambda f: jax.jvp(f, (X, SCALE), (X**2, SCALE)), {"forward"}),
     "jvp of jit": (lambda f: jax.jvp(jax.jit(f), (X, SCALE), (X**2, SCALE)), {"forward"}),
-    "jacfwd": (lambda f: jax.jacfwd(f, (0, 1))(X, SCALE), set()),
+    "jacfwd": (lambda f: jax.jacfwd(f, (0, 1))(X, SCALE), {"forward"}),
     "jacrev": (lambda f: jax.jacrev(f, (0, 1))(X, SCALE), {"forward"}),
     "linearize": (lambda f: jax.linearize(f, X, SCALE)[1](X**2, SCALE), {"forward"}),
     "linear_transpose": (_linear_transpose, BOTH),
@@ -97,7 +97,7 @@ TRANSFORMS = {
         lambda f: _grad(jax.vmap(lambda *a: f(*a)[:2], (None, 0), (0, None)))(X, SCALES),
         set(),
     ),
-    "vmap of size 0": (lambda f: _grad(jax.vmap(f, (0, None)))(XS[0, :0], SCALE), set()),
+    "vmap of size 0": (lambda f: _grad(jax.vmap(f, (0, None)))(XS[0, :0], SCALE), BOTH),
     "vmap over nothing used": (
         lambda f: jax.vmap(lambda _: _grad(f)(X, SCALE), out_axes=None)(SCALES),
         BOTH,
@@ -127,7 +127,8 @@ def test_transform(name, layer, implementation):
     program = functools.partial(transform, _ours(layer, implementation))
     tolerance = 1e-3 if name == "third order" else 2e-5
     assert_close(jax.jit(program)(), _expected(name, layer), tolerance)
-    assert implementations_in(program) >= {(direction, implementation) for direction in directions}
+    used = "xla" if name == "vmap of size 0" else implementation
+    assert implementations_in(program) == {(direction, used) for direction in directions}
 
 
 def _the_rest(implementation):

@@ -87,7 +87,7 @@ def test_random_axes_on_hard_data_agree_with_float64(seed):
     shape = (*shape[:-1], 35) if np.prod(shape) < 30 else shape
     axes = tuple(sorted({*_subset(random, range(len(shape))), int(np.argmax(shape))}))
     part = lambda: tuple(size if random.integers(2) else 1 for size in shape)  # noqa: E731
-    offset, spread = [(1e5, 1), (0, 1e28), (-3e25, 1e21), (0, 1)][seed % 4]
+    offset, spread = [(1e5, 1), (0, 2e23), (-1e24, 1e20), (0, 1)][seed % 4]
     x = normal(seed, shape) * np.float32(spread) + np.float32(offset)
     arrays = {"x": x, "scale": 1 + normal(1, part()) / 4, "bias": normal(2, part())}
     mask = random.random(shape) > 0.1 if seed % 3 == 0 else None

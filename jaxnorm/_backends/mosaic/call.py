@@ -51,7 +51,7 @@ class _KernelSums(xla.Compilation):
     plan: Plan
 
     def sums(
-        self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int], apart: bool = False
+        self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int], costly: bool = False
     ) -> Any:
         inputs = _buffers(self.plan, arrays.x, arrays)
         buffers = jax.tree.map(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxnorm._common import elementwise
 from jaxnorm._maths.namespace import Namespace
@@ -33,9 +34,17 @@ class Compilation:
     def xp(self) -> Namespace:
         return elementwise.default_xp if self.device == "cpu" else elementwise.xp
 
-    def copy(self, statistics: Tree) -> Tree:
-        """Equal values that XLA takes for others, so that it recomputes what follows from them."""
-        return jax.tree.map(_opaque, statistics) if self.device == "cpu" else statistics
+    def stored(self, statistics: Tree, tag: ArrayLike = 2) -> Tree:
+        """The same values, which XLA on a CPU then computes once, and not again for each element.
+
+        It drops barriers there, but never repeats a division. The divisor is 1 unless the value is
+        NaN. XLA shares no work between copies with different tags, and waits for an array tag.
+        """
+        if self.device != "cpu":
+            return statistics
+        return jax.tree.map(
+            lambda v: v / jnp.where(v != v, jnp.asarray(tag, v.dtype), 1), statistics
+        )
 
     def barrier(self, tree: Tree) -> Tree:
         """Keeps XLA on an accelerator from fusing, or sharing work, across these arrays."""
@@ -53,20 +62,22 @@ class Compilation:
         terms: Callable[[Namespace, Arrays], Tree],
         arrays: Arrays,
         axes: Sequence[int],
-        apart: bool = False,
+        costly: bool = False,
     ) -> Tree:
         """The sum of each array in the tree `terms(xp, arrays)`.
 
-        XLA passes costly work that the terms share through memory, in float32. With `apart`, each
-        term gets its own copy of the statistics, and so repeats that work in registers.
+        XLA passes work that the terms share through memory, in float32. A term that gets its own
+        copy of the statistics repeats that work in registers. `costly` tells that there is much.
         """
         parts, tree = jax.tree.flatten(terms(self.xp, arrays))
-        if apart and self.device == "accelerator":
-            copies = self.barrier([arrays.statistics] * len(parts))
-            parts = [
-                jax.tree.leaves(terms(self.xp, arrays._replace(statistics=statistics)))[index]
-                for index, statistics in enumerate(copies)
-            ]
+        held, copies = (arrays.statistics, arrays.origin), []
+        if self.device == "accelerator" and costly:
+            copies = self.barrier([held] * len(parts))
+        elif self.device == "cpu" and not _is_short(arrays.x.shape[-1:]):
+            copies = [self.stored(held, 3 + index) for index in range(len(parts))]
+        for index, (statistics, origin) in enumerate(copies):
+            own = arrays._replace(statistics=statistics, origin=origin)
+            parts[index] = jax.tree.leaves(terms(self.xp, own))[index]
         return jax.tree.unflatten(tree, [self.sum(part, axes) for part in parts])
 
     def _in_short_runs(self, terms: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -79,7 +90,7 @@ class Compilation:
                 zero = np.zeros((), terms.dtype)
                 terms = lax.reduce_window(terms, zero, lax.add, window, window, "SAME")
             elif others:
-                terms = _opaque(terms.sum(axis, keepdims=True))
+                terms = _unmerged(terms.sum(axis, keepdims=True))
             else:
                 break
             limit = _RUN
@@ -93,7 +104,7 @@ class Compilation:
         if self.device == "cpu":
             # With a group's channels in the same stage, the pixels are added in one long run.
             grouped = len(axes) > len(pixels)
-            return _opaque(terms.sum(pixels, keepdims=True)) if grouped else terms
+            return _unmerged(terms.sum(pixels, keepdims=True)) if grouped else terms
         # One stage has too few results to fill a GPU, and XLA then leaves it unfused.
         before, after = terms.shape[: pixels[0]], terms.shape[pixels[-1] + 1 :]
         length = math.prod(terms.shape[axis] for axis in pixels)
@@ -104,6 +115,11 @@ class Compilation:
         return self.barrier(blocks).reshape(*before, -1, *[1] * len(pixels[1:]), *after)
 
 
-def _opaque(array: jax.Array) -> jax.Array:
-    """The same values. XLA cannot see through this, while on a CPU it drops a barrier."""
-    return jnp.where(array == 0, 0, array)
+def _is_short(shape: tuple[int, ...]) -> bool:
+    """Whether a last axis is too short for XLA's fused sums on a CPU to be fast, as in a group."""
+    return all(isinstance(size, int) and size < _RUN for size in shape)
+
+
+def _unmerged(sums: jax.Array) -> jax.Array:
+    """The same values. On a CPU this keeps two stages of a sum apart, where a barrier does not."""
+    return jnp.where(sums == 0, 0, sums)

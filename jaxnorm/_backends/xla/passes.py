@@ -68,6 +68,7 @@ def _measure(problem: Problem, arrays: Arrays, compilation: Compilation) -> tupl
         with jax.numpy_dtype_promotion("standard"):
             shifted = shifted_moments(problem, arrays, compilation)
             statistics = moments.statistics(compilation.xp, problem, shifted, arrays.epsilon)
+        statistics = compilation.stored(statistics)
         results = Arrays(moments=shifted, statistics=statistics)
         arrays = arrays._replace(statistics=statistics)
     if arrays.pre_residual is not None:
@@ -102,8 +103,10 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
     # that XLA can read it once for this pass and for an activation that follows the layer.
     fused = () if problem.activation is None else ("x", "residual")
     arrays = behind_barrier(arrays, "statistics", "d_x_plus_residual", *fused)
-    if arrays.residual is not None:
-        arrays = arrays._replace(statistics=compilation.copy(arrays.statistics))
+    if arrays.dy is not None and not compilation.partitioned and arrays.dy.size != 0:
+        # A CPU would otherwise work out xhat during the forward pass, and keep it until now.
+        first = arrays.dy[(0,) * arrays.dy.ndim]
+        arrays = arrays._replace(statistics=compilation.stored(arrays.statistics, first))
     late = _summed_with_dx(request, arrays)
     early = tuple(name for name in request.wanted if name not in late)
     arrays, results = reduce_phase(dataclasses.replace(request, wanted=early), arrays, compilation)
@@ -121,6 +124,7 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
         arrays = behind_barrier(arrays, "statistics", *(("x", "dy") if "dbias" in late else ()))
         found = _reductions(problem, arrays, compilation)
         results = results._replace(**{name: getattr(found, name) for name in late})
+    arrays = arrays._replace(dx_coefficients=compilation.stored(arrays.dx_coefficients))
     wide = _widen(problem, arrays)
     pulled = formulas.pull_back(xp, problem, wide)
     dx = formulas.input_gradient(xp, wide, pulled, wide.dx_coefficients)
@@ -170,8 +174,8 @@ def _reductions(problem: Problem, arrays: Arrays, compilation: Compilation) -> A
 
     # Summing first where the parameters are constant lets two sums over x serve for all four.
     given = arrays._replace(d_x_plus_residual=None, dx_coefficients=None)
-    apart = problem.activation is not None or arrays.mask is not None
-    dz, dz_xhat, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), apart)
+    costly = problem.activation is not None or arrays.mask is not None
+    dz, dz_xhat, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), costly)
     sum_dz = (dz if live_dz is None else live_dz) if problem.centered else None
     sums = formulas.scaled(Sums(sum_dz, dz_xhat), _widen(problem, arrays).scale)
     return Arrays(
