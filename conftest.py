@@ -12,10 +12,10 @@ import pytest
 _UNAVAILABLE = ImportError, AttributeError
 _MENTIONS = {"torch": r'import .*\btorch\b|importorskip\("torch"', "flax.nnx": "nnx"}
 
-collect_ignore = ["jaxnorm/nnx"]
+collect_ignore_glob = ["jaxnorm/_nnx", "jaxnorm/*nnx.py"]
 with contextlib.suppress(*_UNAVAILABLE):
     importlib.import_module("flax.nnx")
-    collect_ignore.clear()
+    collect_ignore_glob.clear()
 
 
 def _needs(item, module):

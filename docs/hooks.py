@@ -36,7 +36,7 @@ class Docstrings(griffe.Extension):
         for name, attribute in cls.attributes.items():
             if not attribute.docstring:
                 cls.del_member(name)
-        if cls.path.startswith(("jaxnorm._linen.", "jaxnorm.nnx.")):
+        if cls.path.startswith(("jaxnorm._linen.", "jaxnorm._nnx.")):
             layer = griffe.dynamic_import(cls.path)
             if issubclass(layer, nn.Module | nnx.Module) and "__init__" in vars(layer):
                 parameters = griffe.Parameters(*map(_describe, _arguments(layer)))

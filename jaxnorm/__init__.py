@@ -13,15 +13,15 @@ from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._functions.group import group_norm, instance_norm, l2_normalize
 from jaxnorm._functions.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxnorm._functions.merge import merge_moments
-from jaxnorm._layers.diagnosis import Diagnosis
-from jaxnorm._layers.pytorch import conv_kernel_from_torch, dense_kernel_from_torch
 from jaxnorm._linen.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
-from jaxnorm._linen.fold import fold
-from jaxnorm._linen.interception import intercept
+from jaxnorm._linen.intercept import intercept
 from jaxnorm._linen.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from jaxnorm._linen.pytorch import from_torch, load_torch
-from jaxnorm._linen.statistics import diagnose, recalibrate
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
+from jaxnorm._tools.fold.linen import fold
+from jaxnorm._tools.pytorch.layers import conv_kernel_from_torch, dense_kernel_from_torch
+from jaxnorm._tools.pytorch.linen import from_torch, load_torch
+from jaxnorm._tools.statistics.diagnosis import Diagnosis
+from jaxnorm._tools.statistics.linen import diagnose, recalibrate
 
 __version__ = "0.1.0"
 

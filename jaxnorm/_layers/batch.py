@@ -10,9 +10,9 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._functions import geometry, renormalization
 from jaxnorm._functions.call import Geometry, Moments
-from jaxnorm._layers import common
+from jaxnorm._layers import accumulator as tallies
+from jaxnorm._layers import norm as common
 from jaxnorm._layers import running as averages
-from jaxnorm._layers import tally as tallies
 from jaxnorm._layers.running import Running
 
 

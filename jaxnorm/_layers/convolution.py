@@ -11,7 +11,8 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.fold import fold_batch_norm
-from jaxnorm._layers import batch, common
+from jaxnorm._layers import batch
+from jaxnorm._layers import norm as common
 from jaxnorm._layers.running import Running
 
 PerAxis: TypeAlias = int | Sequence[int]

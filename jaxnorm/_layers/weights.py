@@ -12,7 +12,7 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.call import Geometry, call
-from jaxnorm._layers import common
+from jaxnorm._layers import norm as common
 
 
 def feature_axes(layer: Any, shape: Shape) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import jax
 from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
 from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._layers import common
+from jaxnorm._layers import norm as common
 from jaxnorm._maths.problem import Implementation
 
 

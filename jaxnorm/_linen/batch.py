@@ -14,7 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm._common import checks
 from jaxnorm._common.checks import AxisName, Groups, Shape
 from jaxnorm._functions.renormalization import Limits
-from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm._layers import batch, conditional, convolution
+from jaxnorm._layers import norm as common
 from jaxnorm._layers.running import Running, counts_updates
 from jaxnorm._linen import base
 

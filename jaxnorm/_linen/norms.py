@@ -11,7 +11,7 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
 from jaxnorm._functions import geometry
 from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import common
+from jaxnorm._layers import norm as common
 from jaxnorm._linen import base
 
 

@@ -9,7 +9,8 @@ from jax.nn import initializers
 from jaxnorm._common import checks
 from jaxnorm._layers import weights
 from jaxnorm._maths.problem import Implementation
-from jaxnorm.nnx import _base, _keywords
+from jaxnorm._nnx import base as _base
+from jaxnorm._nnx import keywords as _keywords
 
 
 def _with_values(layer: nnx.Module, values: dict[Any, jax.Array]) -> Any:

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxnorm._common.checks import InputError, InputTypeError
-from jaxnorm._layers.pytorch import KEYS, array
-from jaxnorm._layers.trees import Path
+from jaxnorm._tools.pytorch.layers import KEYS, array
+from jaxnorm._tools.trees import Path
 
 Rename: TypeAlias = Callable[[str], str | None] | None
 Weights: TypeAlias = Literal["gain", "offset"] | None

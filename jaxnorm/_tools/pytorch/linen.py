@@ -10,8 +10,10 @@ import jax
 from flax import core, traverse_util
 
 from jaxnorm._common import checks
-from jaxnorm._layers import pytorch, state_dict, trees
 from jaxnorm._linen import batch, norms
+from jaxnorm._tools import trees
+from jaxnorm._tools.pytorch import layers as pytorch
+from jaxnorm._tools.pytorch import state_dict
 
 
 def load_torch(

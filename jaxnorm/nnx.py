@@ -11,13 +11,13 @@ except (ImportError, AttributeError) as error:
         'clone: pip install ".[nnx]". The linen layers and the functions work without it.'
     ) from error
 
-from jaxnorm.nnx._batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
-from jaxnorm.nnx._convert import convert
-from jaxnorm.nnx._fold import FoldedBatchNorm, fold
-from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from jaxnorm.nnx._pytorch import from_torch, load_torch
-from jaxnorm.nnx._statistics import diagnose, recalibrate
-from jaxnorm.nnx._weights import SpectralNorm, WeightNorm
+from jaxnorm._nnx.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
+from jaxnorm._nnx.convert import convert
+from jaxnorm._nnx.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._nnx.weights import SpectralNorm, WeightNorm
+from jaxnorm._tools.fold.nnx import FoldedBatchNorm, fold
+from jaxnorm._tools.pytorch.nnx import from_torch, load_torch
+from jaxnorm._tools.statistics.nnx import diagnose, recalibrate
 
 __all__ = [
     "BatchNorm",

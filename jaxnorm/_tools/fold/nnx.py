@@ -10,9 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
-from jaxnorm._layers import batch, folding, trees
-from jaxnorm.nnx import _base, _batch, _convert
-from jaxnorm.nnx._convert import Model
+from jaxnorm._layers import batch
+from jaxnorm._nnx import base as _base
+from jaxnorm._nnx import batch as _batch
+from jaxnorm._nnx import convert as _convert
+from jaxnorm._nnx.convert import Model
+from jaxnorm._tools import trees
+from jaxnorm._tools.fold import planner as folding
 
 
 class FoldedBatchNorm(nnx.Module):

@@ -15,9 +15,11 @@ from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.batch import batch_norm_inference
 from jaxnorm._functions.fold import fold_batch_norm
-from jaxnorm._layers import batch, common, trees
-from jaxnorm._layers.dataflow import Graph, Obstacle, Rescaling, Value, absorb
-from jaxnorm._layers.trees import Leaves, Path
+from jaxnorm._layers import batch
+from jaxnorm._layers import norm as common
+from jaxnorm._tools import trees
+from jaxnorm._tools.fold.rescaling import Graph, Obstacle, Rescaling, Value, absorb
+from jaxnorm._tools.trees import Leaves, Path
 
 VARIABLES = ("mean", "var", "scale", "bias")
 _logger = logging.getLogger("jaxnorm")

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxnorm._layers import survey, trees
-from jaxnorm._layers.tally import Tally
+from jaxnorm._layers.accumulator import Tally
+from jaxnorm._tools import trees
+from jaxnorm._tools.statistics import collect as survey
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,9 @@ from flax.nnx.nn import normalization
 
 from jaxnorm._common import checks
 from jaxnorm._maths.problem import Implementation
-from jaxnorm.nnx import _batch, _norms, _weights
+from jaxnorm._nnx import batch as _batch
+from jaxnorm._nnx import norms as _norms
+from jaxnorm._nnx import weights as _weights
 
 Model = TypeVar("Model")
 

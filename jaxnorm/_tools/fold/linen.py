@@ -12,9 +12,12 @@ from flax import core, traverse_util
 
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
-from jaxnorm._layers import common, folding, trees
+from jaxnorm._layers import norm as common
 from jaxnorm._layers.batch import batch_geometry
-from jaxnorm._linen import base, batch, interception
+from jaxnorm._linen import base, batch
+from jaxnorm._linen import intercept as interception
+from jaxnorm._tools import trees
+from jaxnorm._tools.fold import planner as folding
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -8,11 +8,11 @@ import flax.linen as nn
 import jax
 
 from jaxnorm._common import checks
-from jaxnorm._layers import diagnosis, recalibration
-from jaxnorm._layers.survey import Observer, Stored, call_model, survey
-from jaxnorm._layers.tally import Tally
-from jaxnorm._layers.trees import Path, name
-from jaxnorm._linen.interception import intercept
+from jaxnorm._layers.accumulator import Tally
+from jaxnorm._linen.intercept import intercept
+from jaxnorm._tools.statistics import diagnosis, recalibration
+from jaxnorm._tools.statistics.collect import Observer, Stored, call_model, survey
+from jaxnorm._tools.trees import Path, name
 
 Variables = TypeVar("Variables", bound=Mapping[str, Any])
 _Keys: TypeAlias = jax.Array | dict[str, jax.Array] | None

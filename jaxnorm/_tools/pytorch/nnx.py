@@ -8,8 +8,11 @@ import numpy as np
 from flax import nnx
 
 from jaxnorm._common import checks
-from jaxnorm._layers import pytorch, state_dict
-from jaxnorm.nnx import _batch, _convert, _norms
+from jaxnorm._nnx import batch as _batch
+from jaxnorm._nnx import convert as _convert
+from jaxnorm._nnx import norms as _norms
+from jaxnorm._tools.pytorch import layers as pytorch
+from jaxnorm._tools.pytorch import state_dict
 
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 _WRAPPERS = (nnx.WeightNorm, nnx.SpectralNorm)

@@ -13,9 +13,11 @@ from jax.typing import ArrayLike
 from jaxnorm._common import checks
 from jaxnorm._functions.call import Geometry
 from jaxnorm._functions.renormalization import Limits, checked_limits
-from jaxnorm._layers import batch, common, conditional, convolution
+from jaxnorm._layers import batch, conditional, convolution
+from jaxnorm._layers import norm as common
 from jaxnorm._layers.running import Running, counts_updates, is_narrow
-from jaxnorm.nnx import _base, _keywords
+from jaxnorm._nnx import base as _base
+from jaxnorm._nnx import keywords as _keywords
 
 _VARIABLES = ("mean", "var", "scale", "bias")
 

@@ -11,8 +11,9 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
 from jaxnorm._functions import geometry
 from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import common
-from jaxnorm.nnx import _base, _keywords
+from jaxnorm._layers import norm as common
+from jaxnorm._nnx import base as _base
+from jaxnorm._nnx import keywords as _keywords
 
 
 def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **rest: Any) -> Any:

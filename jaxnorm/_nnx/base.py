@@ -11,7 +11,7 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import common
+from jaxnorm._layers import norm as common
 from jaxnorm._maths.problem import Implementation
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxnorm._functions.call import to_moments
 from jaxnorm._layers import running
-from jaxnorm._layers.survey import Stored, Tallies
-from jaxnorm._layers.tally import Tally
-from jaxnorm._layers.trees import name
+from jaxnorm._layers.accumulator import Tally
+from jaxnorm._tools.statistics.collect import Stored, Tallies
+from jaxnorm._tools.trees import name
 
 
 def settle(stored: Stored, found: Tallies) -> Stored:

@@ -8,10 +8,11 @@ import jax
 from flax import nnx
 
 from jaxnorm._common import checks
-from jaxnorm._layers import diagnosis, recalibration, trees
-from jaxnorm._layers.survey import Observer, Stored, call_model, survey
-from jaxnorm._layers.tally import Tally
-from jaxnorm.nnx import _convert
+from jaxnorm._layers.accumulator import Tally
+from jaxnorm._nnx import convert as _convert
+from jaxnorm._tools import trees
+from jaxnorm._tools.statistics import diagnosis, recalibration
+from jaxnorm._tools.statistics.collect import Observer, Stored, call_model, survey
 
 Model = TypeVar("Model", bound=nnx.Module)
 

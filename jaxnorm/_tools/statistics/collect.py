@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._common.checks import InputError, InputTypeError
-from jaxnorm._layers import tally as tallies
-from jaxnorm._layers.tally import Tally
-from jaxnorm._layers.trees import Path, name
+from jaxnorm._layers import accumulator as tallies
+from jaxnorm._layers.accumulator import Tally
+from jaxnorm._tools.trees import Path, name
 
 Stored: TypeAlias = dict[Path, Mapping[str, Any]]
 """Each layer's batch statistics, by name."""

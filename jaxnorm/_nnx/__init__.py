@@ -1,0 +1,1 @@
+"""The NNX modules. Each only handles variables, and leaves the rest to `_layers`."""

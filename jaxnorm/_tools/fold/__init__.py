@@ -1,0 +1,1 @@
+"""Folding batch norms into the kernels before them, for inference."""

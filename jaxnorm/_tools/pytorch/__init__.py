@@ -1,0 +1,1 @@
+"""Porting norms and their weights from PyTorch, without importing it."""
