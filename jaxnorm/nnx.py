@@ -1,5 +1,7 @@
 """The layers for Flax NNX."""
 
+import sys
+
 import jax
 
 try:
@@ -37,3 +39,9 @@ __all__ = [
     "load_torch",
     "recalibrate",
 ]
+
+# Pickles from release 0.1.0 name the classes by the modules that held them then.
+sys.modules.update(
+    (f"{__name__}.{old}", sys.modules[__name__])
+    for old in ("_batch", "_fold", "_norms", "_weights")
+)

@@ -1,27 +1,21 @@
-"""What the linen modules have in common.
+"""What the linen modules have in norm.
 
 Helpers are free functions, since every method of a module is a row in `tabulate`.
 """
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import flax.linen as nn
 import jax
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
-from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._layers import norm as common
-from jaxnorm._maths.problem import Implementation
+from jaxnorm._layers import norm
+from jaxnorm._layers.settings import NormOptions
 
 
-class Extras(nn.Module, kw_only=True):
-    """The attributes that every normalization of activations adds to Flax's."""
-
-    activation: ActivationLike = None
-    zero_centered_scale: bool = False
-    implementation: Implementation | None = None
+class Extras(NormOptions, nn.Module, kw_only=True):
+    """Gives a module our options as keyword-only attributes."""
 
 
 def error_context(module: nn.Module) -> AbstractContextManager[None]:
@@ -29,10 +23,10 @@ def error_context(module: nn.Module) -> AbstractContextManager[None]:
     return checks.error_context(type(module).__name__ + (f" at {path}" if path else ""))
 
 
-def scale_and_bias(module: Any, shape: Shape) -> dict[str, Any]:
-    def offset_init(*args: object) -> object:
-        # Partitioning puts the array in a box.
-        return jax.tree.map(common.initial_offset, module.scale_init(*args))
+def scale_and_bias(module: nn.Module, shape: Shape) -> tuple[jax.Array | None, jax.Array | None]:
+    def offset_init(*args: object) -> jax.Array:
+        # `with_partitioning` wraps the array in metadata, which is a pytree.
+        return jax.tree.map(norm.initial_offset, module.scale_init(*args))
 
     scale = bias = None
     if module.use_scale:
@@ -40,4 +34,4 @@ def scale_and_bias(module: Any, shape: Shape) -> dict[str, Any]:
         scale = module.param("scale", init, shape, module.param_dtype)
     if getattr(module, "use_bias", False):
         bias = module.param("bias", module.bias_init, shape, module.param_dtype)
-    return {"scale": scale, "bias": bias}
+    return scale, bias

@@ -1,8 +1,6 @@
 """The linen layers that keep running statistics in `batch_stats`."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,26 +11,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import AxisName, Groups, Shape
-from jaxnorm._functions.renormalization import Limits
-from jaxnorm._layers import batch, conditional, convolution
-from jaxnorm._layers import norm as common
-from jaxnorm._layers.running import Running, counts_updates
+from jaxnorm._layers import accumulator, batch, conditional, convolution, geometries, modes
+from jaxnorm._layers.accumulator import Accumulator
+from jaxnorm._layers.modes import Mode
+from jaxnorm._layers.norm import Inputs
+from jaxnorm._layers.running import Running
+from jaxnorm._layers.settings import BatchOptions, BatchSettings, Limits
 from jaxnorm._linen import base
 
 
-class _BatchExtras(base.Extras, kw_only=True):
-    unbiased_variance: bool = False
-    debias: bool = False
-    virtual_batch_size: int | None = None
-    renorm_limits: Limits | None = None
-    frozen: bool = False
-    fixed_parameters: bool = False
-    track_running_stats: bool = True
-    sow_moments: bool = False
+class _BatchExtras(BatchOptions, base.Extras, kw_only=True):
+    """Gives a module batch norm's options as keyword-only attributes."""
 
 
 class _KeywordBatchNorm(_BatchExtras, kw_only=True):
-    """`BatchNorm`'s attributes, for layers whose own come first."""
+    """Flax's attributes again, as keywords, for layers with positional ones of their own."""
 
     use_running_average: bool | None = None
     axis: int = -1
@@ -48,55 +41,74 @@ class _KeywordBatchNorm(_BatchExtras, kw_only=True):
     axis_index_groups: Groups = None
 
 
-def _running_variables(module: Any, shape: Shape) -> dict[str, Any]:
-    if not module.track_running_stats:
-        return {}
-    dtype = jnp.float32 if getattr(module, "force_float32_reductions", True) else module.param_dtype
-    # A count of 0 beside a checkpoint's statistics would have the next step overwrite them.
+class _Variables(NamedTuple):
+    """A module's variables in `batch_stats`."""
+
+    running: "dict[str, nn.Variable[jax.Array]]"
+    accumulator: "nn.Variable[Accumulator] | None" = None
+
+
+def _variables(module: nn.Module, settings: BatchSettings, shape: Shape) -> _Variables:
+    if not settings.track_running_stats:
+        return _Variables({})
+    dtype = jnp.float32 if settings.force_float32_reductions else module.param_dtype
+    # Never add a count to a checkpoint that lacks one: at 0, the next step would discard the
+    # checkpoint's statistics.
     counted = module.has_variable("batch_stats", "count")
     counted = counted or not module.has_variable("batch_stats", "mean")
-    variables = {
+    running = {
         "mean": module.variable("batch_stats", "mean", jnp.zeros, shape, dtype),
         "var": module.variable("batch_stats", "var", jnp.ones, shape, dtype),
     }
-    if counts_updates(module) and counted:
-        variables["count"] = module.variable("batch_stats", "count", jnp.zeros, shape, jnp.float32)
-    if module.has_variable("batch_stats", "tally"):
-        variables["tally"] = module.variable("batch_stats", "tally")
-    return variables
+    if settings.counts_updates and counted:
+        running["count"] = module.variable("batch_stats", "count", jnp.zeros, shape, jnp.float32)
+    if module.has_variable("batch_stats", accumulator.VARIABLE):
+        return _Variables(running, module.variable("batch_stats", accumulator.VARIABLE))
+    return _Variables(running)
 
 
-def _parameters(module: nn.Module, shape: Shape) -> dict[str, Any]:
-    return batch.parameters(module, base.scale_and_bias(module, shape))
+def _request(
+    module: nn.Module,
+    settings: BatchSettings,
+    use_running_average: bool | None,
+    update_stats: bool,
+    limits: Limits | None,
+) -> batch.Request:
+    batch.check_settings(settings, use_running_average or settings.use_running_average, limits)
+    has_accumulator = module.has_variable("batch_stats", accumulator.VARIABLE)
+    mode = modes.resolve(settings, use_running_average, has_accumulator=has_accumulator)
+    if mode in (Mode.TRAINING, Mode.EVALUATION, Mode.UNSPECIFIED):
+        # Raises Flax's own error unless just one of the two is given.
+        nn.merge_param("use_running_average", settings.use_running_average, use_running_average)
+    return batch.Request(mode, update_stats, limits, module.is_initializing())
 
 
-def _run(
-    module: Any, variables: Any, step: Callable[..., batch.Step], asked: bool | None, **rest: Any
-) -> jax.Array:
-    """Takes a step in the right mode, and stores what it leaves."""
-    batch.check_settings(module, asked or module.use_running_average, rest["limits"])
-    use_running = bool(variables) and "tally" not in variables
-    if use_running and not module.frozen:
-        use_running = nn.merge_param("use_running_average", module.use_running_average, asked)
-    stored = {name: variable.value for name, variable in variables.items()}
-    running = Running(stored.pop("mean"), stored.pop("var")) if stored else None
-    y, moments, updated = step(
-        running, use_running=use_running, initializing=module.is_initializing(), **stored, **rest
+def _state(variables: _Variables) -> batch.State:
+    values = {name: variable.value for name, variable in variables.running.items()}
+    return batch.State(
+        Running(values["mean"], values["var"]) if values else None,
+        values.get("count"),
+        None if variables.accumulator is None else variables.accumulator.value,
     )
-    if module.sow_moments and moments is not None:
-        module.sow("intermediates", "moments", moments)
-    if updated is not None:
-        try:
-            for name, value in updated.items():
-                variables[name].value = value
-        except errors.ModifyScopeVariableError as error:
-            error.add_note(
-                "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
-                "use_running_average=True; to use batch statistics and store nothing, "
-                "update_stats=False."
-            )
-            raise
-    return y
+
+
+def _store(module: nn.Module, variables: _Variables, step: batch.Step) -> jax.Array:
+    """Sows and stores what the step produced, and returns its output."""
+    if module.sow_moments and step.moments is not None:
+        module.sow("intermediates", "moments", step.moments)
+    try:
+        for name, value in (step.updated or {}).items():
+            variables.running[name].value = value
+        if variables.accumulator is not None and step.accumulator is not None:
+            variables.accumulator.value = step.accumulator
+    except errors.ModifyScopeVariableError as error:
+        error.add_note(
+            "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
+            "use_running_average=True; to use batch statistics and store nothing, "
+            "update_stats=False."
+        )
+        raise
+    return step.y
 
 
 class BatchNorm(nn.BatchNorm, _BatchExtras):
@@ -152,20 +164,15 @@ class BatchNorm(nn.BatchNorm, _BatchExtras):
         `renorm_limits` overrides the attribute, and may be traced, for a schedule.
         """
         with base.error_context(self):
-            shape = (x := checks.array("x", x)).shape
-            layout = batch.batch_geometry(self, shape)
-            features = common.feature_shape(layout, shape)
-            variables = _running_variables(self, features)
-            arrays = {"x": x, "mask": mask, "residual": residual} | _parameters(self, features)
-            step = functools.partial(batch.step, self, layout, **arrays)
-            return _run(
-                self,
-                variables,
-                step,
-                use_running_average,
-                update=update_stats,
-                limits=renorm_limits,
-            )
+            settings, x = BatchSettings.of(self), checks.array("x", x)
+            layout = geometries.batch(x.shape, settings.axis)
+            features = geometries.feature_shape(layout, x.shape)
+            variables = _variables(self, settings, features)
+            scale, bias = batch.parameters(settings, *base.scale_and_bias(self, features))
+            inputs = Inputs(x, scale, bias, residual, mask)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            step = batch.step(settings, layout, inputs, _state(variables), request)
+            return _store(self, variables, step)
 
 
 class ConditionalBatchNorm(_KeywordBatchNorm):
@@ -199,27 +206,18 @@ class ConditionalBatchNorm(_KeywordBatchNorm):
         A label out of range raises, or where it is traced, makes that example's output NaN.
         """
         with base.error_context(self):
-            shape = (x := checks.array("x", x)).shape
-            layout = batch.batch_geometry(self, shape)
-            features, classes = (
-                common.feature_shape(layout, shape),
-                conditional.class_count(self.num_classes),
-            )
-            variables = _running_variables(self, features)
-            tables = _parameters(self, (classes, *features))
-            arrays = conditional.look_up(layout, shape, classes, labels, **tables)
-            dtype = common.output_dtype(self, x, residual, *tables.values())
-            step = functools.partial(
-                batch.step, self, layout, x=x, mask=mask, residual=residual, dtype=dtype, **arrays
-            )
-            return _run(
-                self,
-                variables,
-                step,
-                use_running_average,
-                update=update_stats,
-                limits=renorm_limits,
-            )
+            settings, x = BatchSettings.of(self), checks.array("x", x)
+            layout = geometries.batch(x.shape, settings.axis)
+            features = geometries.feature_shape(layout, x.shape)
+            classes = conditional.class_count(self.num_classes)
+            variables = _variables(self, settings, features)
+            tables = batch.parameters(settings, *base.scale_and_bias(self, (classes, *features)))
+            scale, bias = conditional.look_up(layout, x.shape, classes, labels, *tables)
+            dtype = settings.output_dtype(x, residual, *tables)
+            inputs = Inputs(x, scale, bias, residual, mask, dtype)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            step = batch.step(settings, layout, inputs, _state(variables), request)
+            return _store(self, variables, step)
 
 
 class ConvBatchNorm(_KeywordBatchNorm):
@@ -261,18 +259,13 @@ class ConvBatchNorm(_KeywordBatchNorm):
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
         with base.error_context(self):
-            shape = (x := checks.array("x", x)).shape
-            channels = shape[convolution.channel_axis(self, shape)]
-            kernel_shape = convolution.kernel_shape(self, channels, self.features)
+            settings, x = convolution.ConvSettings.of(self), checks.array("x", x)
+            channels = x.shape[convolution.channel_axis(settings, x.shape)]
+            kernel_shape = convolution.kernel_shape(settings, channels, self.features)
             kernel = self.param("kernel", self.kernel_init, kernel_shape, self.param_dtype)
-            variables = _running_variables(self, (self.features,))
-            arrays = {"x": x, "kernel": kernel} | _parameters(self, (self.features,))
-            step = functools.partial(convolution.step, self, mask=mask, residual=residual, **arrays)
-            return _run(
-                self,
-                variables,
-                step,
-                use_running_average,
-                update=update_stats,
-                limits=renorm_limits,
-            )
+            variables = _variables(self, settings, (self.features,))
+            scale, bias = batch.parameters(settings, *base.scale_and_bias(self, (self.features,)))
+            inputs = Inputs(x, scale, bias, residual, mask)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            step = convolution.step(settings, kernel, inputs, _state(variables), request)
+            return _store(self, variables, step)

@@ -10,12 +10,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 from flax.linen import normalization
+from flax.linen.module import Interceptor, InterceptorContext
 
 from jaxnorm._common import checks
 from jaxnorm._linen import batch, norms, weights
 from jaxnorm._maths.problem import Implementation
 
-_OURS: dict[Any, Any] = {
+_OURS: dict[object, type] = {
     getattr(normalization, ours.__name__).__call__: ours
     for ours in (
         batch.BatchNorm,
@@ -27,39 +28,41 @@ _OURS: dict[Any, Any] = {
         weights.SpectralNorm,
     )
 }
+"""Our class, by the `__call__` of the Flax class that it replaces."""
 
 _active = jax.make_user_context(frozenset())
-"""Part of the key of JAX's caches, which know nothing of Flax's interceptors."""
+"""The active interceptors. As a user context they are part of JAX's cache keys."""
 
 
 @contextlib.contextmanager
-def intercepting(interceptor: Callable[..., Any]) -> Iterator[None]:
-    """`nn.intercept_methods`, sharing no cached trace with code that runs outside it."""
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """`nn.intercept_methods`, but a jitted function is traced anew inside it."""
     with _active(_active.value | {interceptor}), nn.intercept_methods(interceptor):
         yield
 
 
-def redirect(context: Any, body: Callable[..., Any], module: Any) -> None:
+def redirect(context: InterceptorContext, body: Callable[..., object], module: object) -> None:
     """Makes an intercepted call end in `body(module, ...)`.
 
-    Calling `body` outright would skip the interceptors further in. Their chain ends in
-    `orig_method`, a `functools.partial` that Flax makes for this one call.
+    Calling `body` directly would skip any inner interceptors. Their chain ends in `orig_method`,
+    a `functools.partial` that Flax makes for this one call, so this rewrites that in place.
     """
-    context.orig_method.__setstate__((body, (module,), {}, None))
+    original: Any = context.orig_method
+    original.__setstate__((body, (module,), {}, None))
 
 
 class _View:
-    """One of Flax's modules, with the attributes that ours add."""
+    """One of Flax's modules, with the defaults of the attributes that ours add."""
 
     def __init__(self, module: nn.Module, implementation: Implementation | None) -> None:
         self._module, self.implementation = module, implementation
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._module, name)
 
 
 @functools.cache
-def _view_class(ours: Any) -> type:
+def _view_class(ours: type) -> type:
     theirs = {field.name for field in dataclasses.fields(getattr(normalization, ours.__name__))}
     added = [field for field in dataclasses.fields(ours) if field.name not in theirs]
     return type(ours.__name__, (_View,), {field.name: field.default for field in added})
@@ -74,10 +77,16 @@ def as_ours(module: nn.Module, implementation: Implementation | None = None) -> 
 _implementation = jax.make_user_context(None)
 
 
-def _run_ours(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    call: Any = type(context.module).__call__
+def _run_ours(
+    proceed: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: InterceptorContext,
+) -> object:
+    call, original = type(context.module).__call__, context.orig_method
+    assert isinstance(original, functools.partial)
     # Another interceptor may have redirected the call already.
-    if call in _OURS and context.orig_method.func is inspect.unwrap(call):
+    if call in _OURS and original.func is inspect.unwrap(call):
         view = as_ours(context.module, _implementation.value)
         redirect(context, inspect.unwrap(_OURS[call].__call__), view)
     return proceed(*args, **kwargs)

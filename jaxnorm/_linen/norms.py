@@ -1,7 +1,6 @@
 """The linen layers that keep no running statistics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,23 +8,31 @@ from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
-from jaxnorm._functions import geometry
-from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import norm as common
+from jaxnorm._layers import geometries, norm
+from jaxnorm._layers.geometries import Geometry
+from jaxnorm._layers.settings import NormSettings
 from jaxnorm._linen import base
 
 
-def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **arrays: Any) -> Any:
+def _apply(
+    module: nn.Module,
+    geometry: Callable[[Shape], Geometry],
+    x: ArrayLike,
+    mask: ArrayLike | None,
+    residual: ArrayLike | None,
+) -> jax.Array:
     with base.error_context(module):
-        checks.not_width(module.epsilon)
+        settings = NormSettings.of(module)
+        checks.not_width(settings.epsilon)
         x = checks.array("x", x)
-        layout = lay_out(module, x.shape)
-        arrays |= base.scale_and_bias(module, common.feature_shape(layout, x.shape))
+        layout = geometry(x.shape)
+        scale, bias = base.scale_and_bias(module, geometries.feature_shape(layout, x.shape))
+        inputs = norm.Inputs(x, scale, bias, residual, mask)
         initializing = module.is_initializing()
         # The variables do not depend on the other devices, so `init` may run without them.
-        pooled = not initializing or common.is_bound(module.axis_name)
-        return common.normalize(
-            module, layout, pooled=pooled, initializing=initializing, x=x, **arrays
+        across_devices = not initializing or norm.is_bound(settings.axis_name)
+        return norm.normalize(
+            settings, layout, inputs, across_devices=across_devices, warn=not initializing
         ).y
 
 
@@ -50,7 +57,10 @@ class LayerNorm(nn.LayerNorm, base.Extras):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.layer_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.layer(shape, self.reduction_axes, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
 class RMSNorm(nn.RMSNorm, base.Extras):
@@ -66,7 +76,10 @@ class RMSNorm(nn.RMSNorm, base.Extras):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.rms_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.rms(shape, self.reduction_axes, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
 class InstanceNorm(nn.InstanceNorm, base.Extras):
@@ -82,17 +95,14 @@ class InstanceNorm(nn.InstanceNorm, base.Extras):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.instance_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.instance(shape, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
 class _ChannelAxis(base.Extras, kw_only=True):
     feature_axis: int = -1
-
-
-def _group_geometry(module: Any, shape: Shape) -> Geometry:
-    return geometry.group(
-        shape, module.num_groups, module.feature_axis, module.reduction_axes, module.group_size
-    )
 
 
 class GroupNorm(nn.GroupNorm, _ChannelAxis):
@@ -111,4 +121,9 @@ class GroupNorm(nn.GroupNorm, _ChannelAxis):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, _group_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.group(
+                shape, self.num_groups, self.feature_axis, self.reduction_axes, self.group_size
+            )
+
+        return _apply(self, geometry, x, mask, residual)

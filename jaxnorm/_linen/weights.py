@@ -1,57 +1,67 @@
 """The linen layers that normalize another layer's parameters."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxnorm._layers import weights
 from jaxnorm._linen import base
 from jaxnorm._maths.problem import Implementation
 
+_Tree = TypeVar("_Tree")
 
-class _Implemented(nn.Module, kw_only=True):
+
+class _WithImplementation(nn.Module, kw_only=True):
     implementation: Implementation | None = None
 
 
 def _call_wrapped(
-    module: Any, transform: Callable[..., Any], args: Any, kwargs: Any, **options: Any
-) -> Any:
-    def normalize(variables: Any) -> Any:
-        with base.error_context(module):
-            return jax.tree.map_with_path(functools.partial(transform, module), variables)
+    module: nn.WeightNorm | nn.SpectralNorm,
+    transform: Callable[[Sequence[object], ArrayLike], jax.Array],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    *,
+    mutable: bool = False,
+) -> object:
+    """Calls the wrapped layer, with `transform(path, value)` in the place of each variable."""
 
-    def forward(layer: nn.Module) -> Any:
+    def normalize(variables: _Tree) -> _Tree:
+        with base.error_context(module):
+            return jax.tree.map_with_path(transform, variables)
+
+    def forward(layer: nn.Module) -> object:
         return layer(*args, **kwargs)
 
     mapped = nn.map_variables(
-        forward, trans_in_fn=normalize, init=module.is_initializing(), **options
+        forward, trans_in_fn=normalize, init=module.is_initializing(), mutable=mutable
     )
     return mapped(module.layer_instance)
 
 
-def _name(module: Any, path: Any) -> str:
+def _name(module: nn.WeightNorm | nn.SpectralNorm, path: Sequence[object]) -> str:
     inner = jax.tree_util.keystr(tuple(path[1:]), simple=True, separator="/")
     return f"{module.layer_instance.name}/{inner}"
 
 
-def _weight_norm(module: Any, path: Any, value: Any) -> jax.Array:
+def _weight_norm(module: nn.WeightNorm, path: Sequence[object], value: ArrayLike) -> jax.Array:
     name, value, wanted = _name(module, path), jnp.asarray(value), module.variable_filter
     if wanted and not any(
         part in name for part in ([wanted] if isinstance(wanted, str) else wanted)
     ):
         return value
-    scale = None
+    settings, scale = weights.WeightSettings.of(module), None
     if module.use_scale:
-        shape = tuple(value.shape[axis] for axis in weights.feature_axes(module, value.shape))
+        shape = tuple(value.shape[axis] for axis in weights.feature_axes(settings, value.shape))
         scale = module.param(f"{name}/scale", module.scale_init, shape, module.param_dtype)
-    return weights.weight_norm(module, value, scale)
+    return weights.weight_norm(settings, value, scale)
 
 
-class WeightNorm(nn.WeightNorm, _Implemented):
+class WeightNorm(nn.WeightNorm, _WithImplementation):
     """`flax.linen.WeightNorm`, with the same attributes and variables.
 
     Example:
@@ -62,15 +72,17 @@ class WeightNorm(nn.WeightNorm, _Implemented):
     """
 
     @nn.compact
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _call_wrapped(self, _weight_norm, args, kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return _call_wrapped(self, functools.partial(_weight_norm, self), args, kwargs)
 
 
-def _spectral_norm(module: Any, path: Any, value: Any, *, update: bool) -> jax.Array:
-    value = jnp.asarray(value)
-    if not weights.has_spectrum(module, value):
+def _spectral_norm(
+    module: nn.SpectralNorm, path: Sequence[object], value: ArrayLike, *, update: bool
+) -> jax.Array:
+    settings, value = weights.SpectralSettings.of(module), jnp.asarray(value)
+    if not weights.has_spectrum(settings, value):
         return value
-    # The box around a partitioned kernel is no part of its name.
+    # A partitioned kernel's metadata adds a key to its path, which Flax's names leave out.
     name = _name(module, [key for key in path if isinstance(key, jax.tree_util.DictKey)])
     collection, dtype = module.collection_name, module.param_dtype
     key = None if module.has_variable(collection, f"{name}/u") else module.make_rng("params")
@@ -79,14 +91,14 @@ def _spectral_norm(module: Any, path: Any, value: Any, *, update: bool) -> jax.A
     )
     sigma = module.variable(collection, f"{name}/sigma", jnp.ones, (), dtype)
     normalized, *stored = weights.spectral_norm(
-        module, value, u.value, is_bias=name.endswith("/bias")
+        settings, value, u.value, is_bias=name.endswith("/bias")
     )
     if update:
         u.value, sigma.value = stored
     return normalized
 
 
-class SpectralNorm(nn.SpectralNorm, _Implemented):
+class SpectralNorm(nn.SpectralNorm, _WithImplementation):
     """`flax.linen.SpectralNorm`, with the same attributes and variables.
 
     The result does not depend on the kernel's magnitude. `epsilon` only decides when the power
@@ -101,6 +113,6 @@ class SpectralNorm(nn.SpectralNorm, _Implemented):
     """
 
     @nn.compact
-    def __call__(self, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
-        transform = functools.partial(_spectral_norm, update=update_stats)
+    def __call__(self, *args: object, update_stats: bool, **kwargs: object) -> Any:
+        transform = functools.partial(_spectral_norm, self, update=update_stats)
         return _call_wrapped(self, transform, args, kwargs, mutable=True)

@@ -4,14 +4,17 @@ import math
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
+from flax.typing import PromoteDtypeFn
+from jax.typing import DTypeLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
-from jaxnorm._functions import activation as activations
-from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import norm as common
+from jaxnorm._layers import geometries, norm
+from jaxnorm._layers.geometries import Geometry
+from jaxnorm._layers.settings import ActivationLike, NormOptions
 from jaxnorm._maths.problem import Implementation
 
 
@@ -22,42 +25,45 @@ def error_context(module: nnx.Module) -> AbstractContextManager[None]:
 class Extras(nnx.Module):
     """Adds our keywords to the constructor of the Flax class that follows it among the bases."""
 
+    dtype: DTypeLike | None
+    promote_dtype: PromoteDtypeFn
+
     def __init__(
         self,
         num_features: int,
-        *args: Any,
-        activation: activations.ActivationLike = None,
+        *args: object,
+        activation: ActivationLike = None,
         zero_centered_scale: bool = False,
         implementation: Implementation | None = None,
-        **flax_arguments: Any,
+        **flax_arguments: object,
     ) -> None:
         super().__init__(num_features, *args, **flax_arguments)  # type: ignore[call-arg]
         if zero_centered_scale and (scale := getattr(self, "scale", None)) is not None:
-            scale.set_value(common.initial_offset(scale[...]))
+            scale.set_value(norm.initial_offset(scale[...]))
         with error_context(self):
-            activations.parse(activation)
-            self.implementation = checks.implementation(implementation)
+            norm.check_options(NormOptions(activation=activation, implementation=implementation))
+        self.implementation = implementation
         self.activation = activation
         self.zero_centered_scale = zero_centered_scale
 
 
-def read(module: Any, x: Any, *names: str) -> dict[str, Any]:
-    """x and the named variables' values, after a `promote_dtype` of the user's own.
+def read(module: Extras, x: jax.Array, *names: str) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """x, and the values of those of the named variables that the module has.
 
-    Flax's default would round them all to `dtype` before any arithmetic.
+    A custom `promote_dtype` is applied. Flax's default is not, as it would round them all to
+    `dtype` before any arithmetic.
     """
     variables = (getattr(module, name, None) for name in names)
-    values = (x, *(None if variable is None else variable[...] for variable in variables))
+    arrays: tuple[Any, ...] = (x, *(None if v is None else v[...] for v in variables))
     if module.promote_dtype is not dtypes.promote_dtype:
-        values = module.promote_dtype(values, dtype=module.dtype)
-    return dict(zip(("x", *names), values, strict=True))
+        arrays = module.promote_dtype(arrays, dtype=module.dtype)
+    x, *values = arrays
+    return x, {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
 
-def unflatten(value: Any, layout: Geometry, shape: Shape) -> Any:
-    """NNX keeps all of a variable's features on its last axis, however many x spreads them over."""
-    if value is None:
-        return None
-    features = common.feature_shape(layout, shape)
+def unflatten(value: jax.Array, layout: Geometry, shape: Shape) -> jax.Array:
+    """Reshapes a variable's last axis, where NNX keeps all its features, to x's feature axes."""
+    features = geometries.feature_shape(layout, shape)
     if value.shape[-1] != math.prod(features):
         raise InputError(
             f"num_features={value.shape[-1]}, but x of shape {shape} has {math.prod(features)} "

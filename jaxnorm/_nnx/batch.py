@@ -1,8 +1,7 @@
 """The NNX layers that keep running statistics."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,74 +10,88 @@ from jax.nn import initializers
 from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
-from jaxnorm._functions.call import Geometry
-from jaxnorm._functions.renormalization import Limits, checked_limits
-from jaxnorm._layers import batch, conditional, convolution
-from jaxnorm._layers import norm as common
-from jaxnorm._layers.running import Running, counts_updates, is_narrow
-from jaxnorm._nnx import base as _base
-from jaxnorm._nnx import keywords as _keywords
+from jaxnorm._layers import accumulator, batch, conditional, convolution, geometries, modes
+from jaxnorm._layers.geometries import Geometry
+from jaxnorm._layers.modes import Mode
+from jaxnorm._layers.norm import Inputs
+from jaxnorm._layers.running import Running, is_narrow
+from jaxnorm._layers.settings import BatchOptions, BatchSettings, Limits
+from jaxnorm._nnx import base, signatures
+
+# Declares the options as attributes. At run time, an NNX module should not be a dataclass.
+if TYPE_CHECKING:
+    _HasOptions = BatchOptions
+else:
+    _HasOptions = object
 
 _VARIABLES = ("mean", "var", "scale", "bias")
 
 
-def _arrays(module: nnx.Module, x: ArrayLike, *names: str) -> dict[str, Any]:
-    return batch.parameters(module, _base.read(module, checks.array("x", x), *names))
+def _read(
+    module: "BatchNorm", settings: BatchSettings, x: ArrayLike
+) -> tuple[Geometry, jax.Array, dict[str, jax.Array]]:
+    """The geometry, x, and the variables' values in the shape of its features."""
+    x, values = base.read(module, checks.array("x", x), *_VARIABLES)
+    layout = geometries.batch(x.shape, settings.axis)
+    values = {name: base.unflatten(value, layout, x.shape) for name, value in values.items()}
+    return layout, x, values
 
 
-def _read(module: Any, x: Any) -> tuple[Geometry, dict[str, Any]]:
-    arrays = _arrays(module, x, *_VARIABLES)
-    shape = arrays["x"].shape
-    layout = batch.batch_geometry(module, shape)
-    return layout, arrays | {
-        name: _base.unflatten(arrays[name], layout, shape) for name in _VARIABLES
-    }
-
-
-def _run(
-    module: Any,
-    step: Callable[..., batch.Step],
-    asked: bool | None,
-    *,
-    mean: Any,
-    var: Any,
-    **rest: Any,
-) -> jax.Array:
-    """Takes a step in the right mode, and stores what it leaves."""
-    batch.check_settings(module, asked, rest["limits"])
-    use_running = module.frozen or (module.use_running_average if asked is None else asked)
-    if hasattr(module, "tally"):
-        use_running, rest["tally"] = False, module.tally.get_value()
-    running = Running(mean, var) if module.track_running_stats else None
-    if running is not None and use_running is None:
+def _request(
+    module: "BatchNorm",
+    settings: BatchSettings,
+    use_running_average: bool | None,
+    update_stats: bool,
+    limits: Limits | None,
+) -> batch.Request:
+    # Not the attribute, which `eval()` sets even on a layer with no running statistics.
+    batch.check_settings(settings, use_running_average, limits)
+    has_accumulator = hasattr(module, accumulator.VARIABLE)
+    mode = modes.resolve(settings, use_running_average, has_accumulator=has_accumulator)
+    if mode is Mode.UNSPECIFIED:
         raise checks.InputError(
             "No `use_running_average` argument was provided. Pass it to the constructor or the "
             "call, or set it with train(), eval() or nnx.view."
         )
-    if running is not None and not use_running:
-        # The stored values, which a `promote_dtype` hook may have rounded.
-        running = Running(*(v[...].reshape(mean.shape) for v in (module.mean, module.var)))
-        if counts_updates(module) and hasattr(module, "count"):
-            count = module.count[...]
-            rest["count"] = count.reshape(mean.shape) if count.size == mean.size else count
-    y, moments, updated = step(running, use_running=use_running, **rest)
-    if module.sow_moments and moments is not None:
-        module.sow(nnx.Intermediate, "moments", moments)
-    if updated is not None and "tally" in updated:
-        module.tally.set_value(updated["tally"])
-    elif updated is not None:
-        for name, value in updated.items():
-            variable = getattr(module, name)
-            value = jax.lax.stop_gradient(value).reshape(variable.shape)
-            if is_narrow(variable[...]):
-                variable.set_value(value)  # Assigning to `[...]` would round it to the old dtype.
-            else:
-                variable[...] = value
-    return y
+    return batch.Request(mode, update_stats, limits)
 
 
-@_keywords.spelled_out
-class BatchNorm(_base.Extras, nnx.BatchNorm):
+def _state(
+    module: "BatchNorm", settings: BatchSettings, values: dict[str, jax.Array], mode: Mode
+) -> batch.State:
+    if mode is Mode.UNTRACKED:
+        return batch.State()
+    mean = values["mean"]
+    if mode.uses_running_statistics:
+        return batch.State(Running(mean, values["var"]))
+    # An update starts from the stored values, as a custom `promote_dtype` may have rounded these.
+    running = Running(module.mean[...].reshape(mean.shape), module.var[...].reshape(mean.shape))
+    if mode is Mode.COLLECTING:
+        return batch.State(running, accumulator=getattr(module, accumulator.VARIABLE).get_value())
+    if not (settings.counts_updates and hasattr(module, "count")):
+        return batch.State(running)
+    count = module.count[...]
+    return batch.State(running, count.reshape(mean.shape) if count.size == mean.size else count)
+
+
+def _store(module: "BatchNorm", step: batch.Step) -> jax.Array:
+    """Sows and stores what the step produced, and returns its output."""
+    if module.sow_moments and step.moments is not None:
+        module.sow(nnx.Intermediate, "moments", step.moments)
+    if step.accumulator is not None:
+        getattr(module, accumulator.VARIABLE).set_value(step.accumulator)
+    for name, value in (step.updated or {}).items():
+        variable = getattr(module, name)
+        value = jax.lax.stop_gradient(value).reshape(variable.shape)
+        if is_narrow(variable[...]):
+            variable.set_value(value)  # Assigning to `[...]` would round it to the old dtype.
+        else:
+            variable[...] = value
+    return step.y
+
+
+@signatures.spelled_out
+class BatchNorm(base.Extras, nnx.BatchNorm, _HasOptions):
     """`flax.nnx.BatchNorm`, with the same arguments and variables.
 
     The further arguments are those of `jaxnorm.BatchNorm`. Without running statistics, `eval()`
@@ -92,35 +105,21 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
     """
 
     def __init__(
-        self,
-        num_features: int,
-        *,
-        unbiased_variance: bool = False,
-        debias: bool = False,
-        virtual_batch_size: int | None = None,
-        renorm_limits: Limits | None = None,
-        frozen: bool = False,
-        fixed_parameters: bool = False,
-        track_running_stats: bool = True,
-        sow_moments: bool = False,
-        rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.BatchNorm],
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[signatures.BatchNorm]
     ) -> None:
-        super().__init__(num_features, rngs=rngs, **keywords)
-        self.unbiased_variance = unbiased_variance
-        self.debias = debias
-        self.virtual_batch_size = virtual_batch_size
-        self.frozen = frozen
-        self.fixed_parameters = fixed_parameters
-        self.track_running_stats = track_running_stats
-        self.sow_moments = sow_moments
-        if not track_running_stats:
+        others: dict[str, Any] = dict(keywords)
+        options = {name: others.pop(name, value) for name, value in vars(BatchOptions()).items()}
+        super().__init__(num_features, rngs=rngs, **others)
+        with base.error_context(self):
+            options["renorm_limits"] = batch.checked_limits(options["renorm_limits"])
+            for name, value in options.items():
+                setattr(self, name, value)
+            settings = BatchSettings.of(self)
+            batch.check_settings(settings, settings.use_running_average)
+        if not settings.track_running_stats:
             del self.mean, self.var
-        if counts_updates(self):
+        if settings.counts_updates:
             self.count = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
-        with _base.error_context(self):
-            self.renorm_limits = None if renorm_limits is None else checked_limits(renorm_limits)
-            batch.check_settings(self, self.use_running_average)
 
     def __call__(
         self,
@@ -136,18 +135,18 @@ class BatchNorm(_base.Extras, nnx.BatchNorm):
 
         `renorm_limits` overrides the constructor's, and may be traced, for a schedule.
         """
-        with _base.error_context(self):
-            layout, arrays = _read(self, x)
-            dtype = common.output_dtype(self, residual, *arrays.values())
-            step = functools.partial(
-                batch.step, self, layout, mask=mask, residual=residual, update=update_stats
-            )
-            return _run(
-                self, step, use_running_average, limits=renorm_limits, dtype=dtype, **arrays
-            )
+        with base.error_context(self):
+            settings = BatchSettings.of(self)
+            layout, x, values = _read(self, settings, x)
+            scale, bias = batch.parameters(settings, values.get("scale"), values.get("bias"))
+            dtype = settings.output_dtype(x, residual, *values.values())
+            inputs = Inputs(x, scale, bias, residual, mask, dtype)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            state = _state(self, settings, values, request.mode)
+            return _store(self, batch.step(settings, layout, inputs, state, request))
 
 
-@_keywords.spelled_out
+@signatures.spelled_out
 class ConditionalBatchNorm(BatchNorm):
     """`jaxnorm.ConditionalBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
 
@@ -163,12 +162,12 @@ class ConditionalBatchNorm(BatchNorm):
         num_classes: int,
         *,
         rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.BatchNormSubclass],
+        **keywords: Unpack[signatures.BatchNorm],
     ) -> None:
-        with _base.error_context(self):
+        with base.error_context(self):
             classes = conditional.class_count(num_classes)
 
-        def for_each_class(init: Any) -> Any:
+        def for_each_class(init: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
             return lambda key, shape, dtype: init(key, (classes, *shape), dtype)
 
         keywords["scale_init"] = for_each_class(keywords.get("scale_init", initializers.ones))
@@ -188,20 +187,19 @@ class ConditionalBatchNorm(BatchNorm):
         renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`labels` holds an integer for each example, or a row of floating class weights."""
-        with _base.error_context(self):
-            layout, arrays = _read(self, x)
-            dtype = common.output_dtype(self, residual, *arrays.values())
-            shape, tables = arrays["x"].shape, (arrays["scale"], arrays["bias"])
-            arrays |= conditional.look_up(layout, shape, self.num_classes, labels, *tables)
-            step = functools.partial(
-                batch.step, self, layout, mask=mask, residual=residual, update=update_stats
-            )
-            return _run(
-                self, step, use_running_average, limits=renorm_limits, dtype=dtype, **arrays
-            )
+        with base.error_context(self):
+            settings = BatchSettings.of(self)
+            layout, x, values = _read(self, settings, x)
+            tables = batch.parameters(settings, values.get("scale"), values.get("bias"))
+            scale, bias = conditional.look_up(layout, x.shape, self.num_classes, labels, *tables)
+            dtype = settings.output_dtype(x, residual, *values.values())
+            inputs = Inputs(x, scale, bias, residual, mask, dtype)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            state = _state(self, settings, values, request.mode)
+            return _store(self, batch.step(settings, layout, inputs, state, request))
 
 
-@_keywords.spelled_out
+@signatures.spelled_out
 class ConvBatchNorm(BatchNorm):
     """`jaxnorm.ConvBatchNorm` for NNX. It takes `BatchNorm`'s keywords.
 
@@ -226,7 +224,7 @@ class ConvBatchNorm(BatchNorm):
         kernel_init: initializers.Initializer = initializers.lecun_normal(),  # noqa: B008
         kernel_metadata: dict[str, Any] | None = None,
         rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.BatchNormSubclass],
+        **keywords: Unpack[signatures.BatchNorm],
     ) -> None:
         key = rngs.params()
         super().__init__(out_features, rngs=rngs, **keywords)
@@ -238,8 +236,9 @@ class ConvBatchNorm(BatchNorm):
         self.kernel_dilation = kernel_dilation
         self.feature_group_count = feature_group_count
         self.precision = precision
-        with _base.error_context(self):
-            shape = convolution.kernel_shape(self, in_features, out_features)
+        with base.error_context(self):
+            settings = convolution.ConvSettings.of(self)
+            shape = convolution.kernel_shape(settings, in_features, out_features)
         self.kernel = nnx.Param(
             kernel_init(key, shape, self.param_dtype), **(kernel_metadata or {})
         )
@@ -255,9 +254,12 @@ class ConvBatchNorm(BatchNorm):
         renorm_limits: Limits | None = None,
     ) -> jax.Array:
         """`mask` and `residual` broadcast to the output."""
-        with _base.error_context(self):
-            arrays = _arrays(self, x, "kernel", *_VARIABLES)
-            step = functools.partial(
-                convolution.step, self, mask=mask, residual=residual, update=update_stats
-            )
-            return _run(self, step, use_running_average, limits=renorm_limits, **arrays)
+        with base.error_context(self):
+            settings = convolution.ConvSettings.of(self)
+            x, values = base.read(self, checks.array("x", x), "kernel", *_VARIABLES)
+            scale, bias = batch.parameters(settings, values.get("scale"), values.get("bias"))
+            inputs = Inputs(x, scale, bias, residual, mask)
+            request = _request(self, settings, use_running_average, update_stats, renorm_limits)
+            state = _state(self, settings, values, request.mode)
+            step = convolution.step(settings, values["kernel"], inputs, state, request)
+            return _store(self, step)

@@ -5,30 +5,30 @@ from typing import Any, TypeVar
 
 from flax import nnx
 from flax.nnx.nn import normalization
+from flax.typing import PathParts
 
 from jaxnorm._common import checks
 from jaxnorm._maths.problem import Implementation
-from jaxnorm._nnx import batch as _batch
-from jaxnorm._nnx import norms as _norms
-from jaxnorm._nnx import weights as _weights
+from jaxnorm._nnx import batch, norms, weights
 
 Model = TypeVar("Model")
 
-_OURS: dict[Any, Any] = {
+_OURS: dict[object, type[nnx.Module]] = {
     getattr(normalization, ours.__name__).__call__: ours
     for ours in (
-        _batch.BatchNorm,
-        _norms.LayerNorm,
-        _norms.RMSNorm,
-        _norms.GroupNorm,
-        _norms.InstanceNorm,
-        _weights.WeightNorm,
-        _weights.SpectralNorm,
+        batch.BatchNorm,
+        norms.LayerNorm,
+        norms.RMSNorm,
+        norms.GroupNorm,
+        norms.InstanceNorm,
+        weights.WeightNorm,
+        weights.SpectralNorm,
     )
 }
+"""Our class, by the `__call__` of the Flax class that it replaces."""
 
 
-def modules(model: Any) -> dict[tuple[Any, ...], Any]:
+def modules(model: Any) -> dict[PathParts, nnx.Module]:
     """Each module of the model once, by its path."""
     found = dict(nnx.iter_modules(model, graph=True))
     if not found:
@@ -40,43 +40,44 @@ def modules(model: Any) -> dict[tuple[Any, ...], Any]:
 
 
 def copy(model: Model) -> Model:
-    """New modules and variables, shared as the old ones are, around the same arrays."""
-    modules(model)
+    """Copies the modules and variables, but not the arrays. What was shared stays shared."""
+    modules(model)  # Raises for anything but an NNX model.
     return nnx.clone(model, graph=True)
 
 
 @functools.cache
-def _added_attributes(ours: Any) -> dict[str, Any]:
-    """What our constructor sets by default, and Flax's does not."""
+def _added_attributes(ours: type) -> dict[str, object]:
+    """The attributes that our constructor sets and Flax's does not, with their defaults."""
     theirs = getattr(normalization, ours.__name__)
-    argument = nnx.Module() if ours in (_weights.WeightNorm, _weights.SpectralNorm) else 32
+    argument = nnx.Module() if ours in (weights.WeightNorm, weights.SpectralNorm) else 32
     mine, known = (vars(kind(argument, rngs=nnx.Rngs(0))) for kind in (ours, theirs))
     return {name: value for name, value in mine.items() if name not in known}
 
 
 @functools.cache
 def _class_for(kind: type, ours: type) -> type:
-    """Ours, under whatever a user's subclass adds."""
+    """Our class, or for a user's subclass of Flax's, a class that derives from both."""
     if issubclass(ours, kind):
         return ours
     return type(kind.__name__, (kind, ours), {"__module__": kind.__module__})
 
 
-def become(layer: Any, kind: type, **attributes: Any) -> None:
-    """The object stays, so that every reference to it, in any container, sees the change."""
+def change_class(layer: nnx.Module, kind: type, **attributes: object) -> None:
+    """Changes the layer's class in place, so that every reference to it sees the change."""
     object.__setattr__(layer, "__class__", kind)
     for name, value in attributes.items():
         setattr(layer, name, value)
 
 
-def make_ours(layer: Any) -> bool:
+def make_ours(layer: nnx.Module, implementation: Implementation | None = None) -> bool:
     """Turns one of Flax's norms into ours, in place, and says whether it was one."""
     ours = _OURS.get(type(layer).__call__)
-    # A subclass's own `activation`, say, means something else.
+    # If a subclass has an attribute named like one of our options, it has another meaning.
     if ours is None or any(hasattr(layer, name) for name in _added_attributes(ours)):
         return False
-    become(layer, _class_for(layer.__class__, ours), **_added_attributes(ours))
-    if ours is _weights.WeightNorm and layer.scales is not None:
+    attributes = _added_attributes(ours) | {"implementation": implementation}
+    change_class(layer, _class_for(layer.__class__, ours), **attributes)
+    if isinstance(layer, weights.WeightNorm) and layer.scales is not None:
         layer.scales = {
             path: scale if isinstance(scale, nnx.Variable) else nnx.Param(scale)
             for path, scale in layer.scales.items()
@@ -106,6 +107,5 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
         checks.implementation(implementation)
         model = copy(model)
     for layer in modules(model).values():
-        if make_ours(layer):
-            layer.implementation = implementation
+        make_ours(layer, implementation)
     return model

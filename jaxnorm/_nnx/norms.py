@@ -1,7 +1,7 @@
 """The NNX layers that keep no running statistics."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 from flax import nnx
@@ -9,25 +9,30 @@ from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
-from jaxnorm._functions import geometry
-from jaxnorm._functions.call import Geometry
-from jaxnorm._layers import norm as common
-from jaxnorm._nnx import base as _base
-from jaxnorm._nnx import keywords as _keywords
+from jaxnorm._layers import geometries, norm
+from jaxnorm._layers.geometries import Geometry
+from jaxnorm._layers.settings import NormSettings
+from jaxnorm._nnx import base, signatures
 
 
-def _apply(module: Any, lay_out: Callable[[Any, Shape], Geometry], x: Any, **rest: Any) -> Any:
-    with _base.error_context(module):
+def _apply(
+    module: base.Extras,
+    geometry: Callable[[Shape], Geometry],
+    x: ArrayLike,
+    mask: ArrayLike | None,
+    residual: ArrayLike | None,
+) -> jax.Array:
+    with base.error_context(module):
         names = ("scale",) if isinstance(module, RMSNorm) else ("scale", "bias")
-        arrays = _base.read(module, checks.array("x", x), *names)
-        shape = arrays["x"].shape
-        layout = lay_out(module, shape)
-        arrays |= {name: _base.unflatten(arrays[name], layout, shape) for name in names}
-        return common.normalize(module, layout, **arrays, **rest).y
+        x, values = base.read(module, checks.array("x", x), *names)
+        layout = geometry(x.shape)
+        values = {name: base.unflatten(value, layout, x.shape) for name, value in values.items()}
+        inputs = norm.Inputs(x, values.get("scale"), values.get("bias"), residual, mask)
+        return norm.normalize(NormSettings.of(module), layout, inputs).y
 
 
-@_keywords.spelled_out
-class LayerNorm(_base.Extras, nnx.LayerNorm):
+@signatures.spelled_out
+class LayerNorm(base.Extras, nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, with the same arguments and variables.
 
     It also takes `activation`, `zero_centered_scale` and `implementation`, as `jaxnorm.LayerNorm`
@@ -41,18 +46,21 @@ class LayerNorm(_base.Extras, nnx.LayerNorm):
     """
 
     def __init__(
-        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.LayerNorm]
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[signatures.LayerNorm]
     ) -> None:
         super().__init__(num_features, rngs=rngs, **keywords)
 
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.layer_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.layer(shape, self.reduction_axes, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
-@_keywords.spelled_out
-class RMSNorm(_base.Extras, nnx.RMSNorm):
+@signatures.spelled_out
+class RMSNorm(base.Extras, nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with the further arguments of `LayerNorm`.
 
     Example:
@@ -61,18 +69,21 @@ class RMSNorm(_base.Extras, nnx.RMSNorm):
     """
 
     def __init__(
-        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.RMSNorm]
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[signatures.RMSNorm]
     ) -> None:
         super().__init__(num_features, rngs=rngs, **keywords)
 
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.rms_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.rms(shape, self.reduction_axes, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
-@_keywords.spelled_out
-class InstanceNorm(_base.Extras, nnx.InstanceNorm):
+@signatures.spelled_out
+class InstanceNorm(base.Extras, nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, with the further arguments of `LayerNorm`.
 
     Example:
@@ -82,22 +93,21 @@ class InstanceNorm(_base.Extras, nnx.InstanceNorm):
     """
 
     def __init__(
-        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[_keywords.InstanceNorm]
+        self, num_features: int, *, rngs: nnx.Rngs, **keywords: Unpack[signatures.InstanceNorm]
     ) -> None:
         super().__init__(num_features, rngs=rngs, **keywords)
 
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, common.instance_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.instance(shape, self.feature_axes)
+
+        return _apply(self, geometry, x, mask, residual)
 
 
-def _group_geometry(module: Any, shape: Shape) -> Geometry:
-    return geometry.group(shape, module.num_groups, module.feature_axis, module.reduction_axes)
-
-
-@_keywords.spelled_out
-class GroupNorm(_base.Extras, nnx.GroupNorm):
+@signatures.spelled_out
+class GroupNorm(base.Extras, nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, with the further arguments of `LayerNorm`, and `feature_axis`.
 
     Example:
@@ -114,14 +124,17 @@ class GroupNorm(_base.Extras, nnx.GroupNorm):
         *,
         feature_axis: int = -1,
         rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.GroupNorm],
+        **keywords: Unpack[signatures.GroupNorm],
     ) -> None:
-        with _base.error_context(self):
-            geometry.group_count(num_features, num_groups, group_size)
+        with base.error_context(self):
+            geometries.group_count(num_features, num_groups, group_size)
         super().__init__(num_features, num_groups, group_size, rngs=rngs, **keywords)
         self.feature_axis = feature_axis
 
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
-        return _apply(self, _group_geometry, x, mask=mask, residual=residual)
+        def geometry(shape: Shape) -> Geometry:
+            return geometries.group(shape, self.num_groups, self.feature_axis, self.reduction_axes)
+
+        return _apply(self, geometry, x, mask, residual)

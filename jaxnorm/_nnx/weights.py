@@ -1,19 +1,20 @@
 """The NNX layers that normalize another layer's parameters, and leave the stored ones alone."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import jax
 from flax import nnx
+from flax.typing import PathParts
 from jax.nn import initializers
 
 from jaxnorm._common import checks
 from jaxnorm._layers import weights
 from jaxnorm._maths.problem import Implementation
-from jaxnorm._nnx import base as _base
-from jaxnorm._nnx import keywords as _keywords
+from jaxnorm._nnx import base, signatures
 
 
-def _with_values(layer: nnx.Module, values: dict[Any, jax.Array]) -> Any:
+def _with_values(layer: nnx.Module, values: dict[PathParts, jax.Array]) -> Callable[..., object]:
     """A view of the layer with these values at these paths. It shares all other variables."""
     graph, state = nnx.split(layer)
     flat = {
@@ -23,13 +24,13 @@ def _with_values(layer: nnx.Module, values: dict[Any, jax.Array]) -> Any:
     return nnx.merge(graph, nnx.from_flat_state(flat))
 
 
-def _stored(table: Any, key: Any) -> Any:
+def _stored(table: Mapping[PathParts, nnx.Variable], key: PathParts) -> nnx.Variable:
     if key not in table:
         raise checks.InputError(f"the wrapped layer has gained a parameter at {key}. Wrap it anew.")
     return table[key]
 
 
-@_keywords.spelled_out
+@signatures.spelled_out
 class WeightNorm(nnx.WeightNorm):
     """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train.
 
@@ -47,12 +48,12 @@ class WeightNorm(nnx.WeightNorm):
         scale_init: initializers.Initializer = initializers.ones,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.WeightNorm],
+        **keywords: Unpack[signatures.WeightNorm],
     ) -> None:
         super().__init__(layer_instance, rngs=rngs, **keywords)
         self.scale_init, self.implementation = scale_init, implementation
         if self.scales is not None:
-            # Flax draws no key here, and the layers that follow must get the keys that it gives.
+            # Flax draws no key here. Draw from a copy, so that later layers get the same keys.
             keys = jax.random.split(nnx.clone(rngs["params"])(), len(self.scales))
             self.scales = nnx.data(
                 {
@@ -61,17 +62,17 @@ class WeightNorm(nnx.WeightNorm):
                 }
             )
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        values = {}
-        with _base.error_context(self):
+    def __call__(self, x: object, *args: object, **kwargs: object) -> Any:
+        settings, values = weights.WeightSettings.of(self), {}
+        with base.error_context(self):
             for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
                 if self.variable_filter(path, variable):
-                    scale = _stored(self.scales, path)[...] if self.use_scale else None
-                    values[path] = weights.weight_norm(self, variable[...], scale)
+                    scale = _stored(self.scales or {}, path)[...] if self.use_scale else None
+                    values[path] = weights.weight_norm(settings, variable[...], scale)
         return _with_values(self.layer_instance, values)(x, *args, **kwargs)
 
 
-@_keywords.spelled_out
+@signatures.spelled_out
 class SpectralNorm(nnx.SpectralNorm):
     """`flax.nnx.SpectralNorm`, with the same arguments and variables.
 
@@ -88,20 +89,20 @@ class SpectralNorm(nnx.SpectralNorm):
         *,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
-        **keywords: Unpack[_keywords.SpectralNorm],
+        **keywords: Unpack[signatures.SpectralNorm],
     ) -> None:
         self.implementation = implementation
         super().__init__(layer_instance, rngs=rngs, **keywords)
 
-    def __call__(self, x: Any, update_stats: bool | None = None, **kwargs: Any) -> Any:
+    def __call__(self, x: object, update_stats: bool | None = None, **kwargs: object) -> Any:
         update = not self.use_running_average if update_stats is None else update_stats
-        values = {}
-        with _base.error_context(self):
+        settings, values = weights.SpectralSettings.of(self), {}
+        with base.error_context(self):
             for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
-                if weights.has_spectrum(self, variable[...]):
+                if weights.has_spectrum(settings, variable[...]):
                     u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))
                     values[path], *stored = weights.spectral_norm(
-                        self, variable[...], u[...], is_bias=path[-1] == "bias"
+                        settings, variable[...], u[...], is_bias=path[-1] == "bias"
                     )
                     if update:
                         u[...], sigma[...] = jax.lax.stop_gradient(stored)

@@ -1,31 +1,35 @@
-"""A model's variables by path, where each is an array or a box of metadata around one."""
+"""A model's variables by path. Each is an array, or a pytree that wraps one in metadata."""
 
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from flax.typing import PathParts
 
-Path: TypeAlias = tuple[Any, ...]
-Leaves: TypeAlias = dict[Path, Any]
+Path: TypeAlias = PathParts
+Leaf: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+Variable = TypeVar("Variable")
 
 
 def name(path: Path) -> str:
     return "/".join(map(str, path)) or "(model)"
 
 
-def arrays_in(variables: Leaves) -> Leaves:
-    """The array of each variable that holds just one."""
-    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+def arrays_in(variables: Mapping[Path, object]) -> dict[Path, Leaf]:
+    """The array of each variable that holds exactly one."""
     held = {path: jax.tree.leaves(variable) for path, variable in variables.items()}
     return {
         path: leaves[0]
         for path, leaves in held.items()
-        if len(leaves) == 1 and isinstance(leaves[0], kinds)
+        if len(leaves) == 1 and isinstance(leaves[0], Leaf)
     }
 
 
-def with_arrays(variables: Leaves, arrays: Leaves) -> Leaves:
-    """The variables, with these arrays in new boxes like the old."""
+def with_arrays(
+    variables: dict[Path, Variable], arrays: Mapping[Path, Leaf]
+) -> dict[Path, Variable]:
+    """The variables with these arrays in the place of the old ones, and the same metadata."""
     return variables | {
         path: jax.tree.unflatten(jax.tree.structure(variables[path]), [array])
         for path, array in arrays.items()

@@ -4,51 +4,77 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import flax.linen as nn
 import jax
+import numpy as np
 from flax import core, traverse_util
+from flax.linen.module import Interceptor, InterceptorContext
+from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
-from jaxnorm._layers import norm as common
-from jaxnorm._layers.batch import batch_geometry
-from jaxnorm._linen import base, batch
-from jaxnorm._linen import intercept as interception
+from jaxnorm._layers import geometries
+from jaxnorm._layers.settings import BatchSettings
+from jaxnorm._linen import base, batch, intercept
 from jaxnorm._tools import trees
-from jaxnorm._tools.fold import planner as folding
+from jaxnorm._tools.fold.planner import Planner, method_name
+from jaxnorm._tools.fold.shift import add_shift, require_evaluation
+from jaxnorm._tools.trees import Leaf, Path
 
 Model = TypeVar("Model", bound=nn.Module)
+_FoldedNorms: TypeAlias = tuple[tuple[Path, np.dtype | None], ...]
+"""The path and the `promotes_to` of each, in a form that can be hashed."""
 
 _SIGNATURE = inspect.signature(batch.BatchNorm.__call__)
 _COLLECTIONS = {"mean": "batch_stats", "var": "batch_stats", "scale": "params", "bias": "params"}
 
 
-def _is_norm(context: Any) -> bool:
+class _Intercepted(NamedTuple):
+    """A call of a plain BatchNorm, Flax's or ours."""
+
+    layer: nn.Module
+    x: ArrayLike
+    use_running_average: bool | None
+    mask: ArrayLike | None
+    residual: ArrayLike | None
+
+
+def _is_norm(context: InterceptorContext) -> bool:
     return context.method_name == "__call__" and isinstance(context.module, nn.BatchNorm)
 
 
-def _read(context: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """The layer and its arguments, if the call is to a plain BatchNorm, Flax's or ours."""
+def _read(
+    context: InterceptorContext, args: tuple[object, ...], kwargs: dict[str, object]
+) -> _Intercepted | None:
     layer = context.module
     if not _is_norm(context):
-        return None, {}
+        return None
     if type(layer).__call__ is not batch.BatchNorm.__call__:
-        layer = interception.as_ours(layer)
+        layer = intercept.as_ours(layer)
     if layer is None:
-        return None, {}
-    return layer, _SIGNATURE.bind(layer, *args, **kwargs).arguments
+        return None
+    given = _SIGNATURE.bind(layer, *args, **kwargs).arguments
+    optional = map(given.get, ("use_running_average", "mask", "residual"))
+    return _Intercepted(layer, given["x"], *optional)
 
 
-def _marker(survey: folding.Survey) -> Callable[..., Any]:
-    def mark(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer, given = _read(context, args, kwargs)
-        if layer is None and _is_norm(context):
-            survey.leave(context.module.path, "it has a __call__ of its own")
-        if layer is None or not survey.accepts(
-            layer.path, layer, given.get("use_running_average"), given.get("mask")
-        ):
+def _marker(planner: Planner) -> Interceptor:
+    """An interceptor that hands each batch norm's call to the planner."""
+
+    def mark(
+        proceed: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        context: InterceptorContext,
+    ) -> object:
+        if (call := _read(context, args, kwargs)) is None:
+            if _is_norm(context):
+                planner.skip(context.module.path, "it has a __call__ of its own")
+            return proceed(*args, **kwargs)
+        layer, settings = call.layer, BatchSettings.of(call.layer)
+        if not planner.accepts(layer.path, settings, call.use_running_average, call.mask):
             return proceed(*args, **kwargs)
         used = {"mean": True, "var": True, "scale": layer.use_scale, "bias": layer.use_bias}
         arrays = {
@@ -57,54 +83,69 @@ def _marker(survey: folding.Survey) -> Callable[..., Any]:
             if used[name]
         }
         if any(array is None for array in arrays.values()):
-            survey.leave(layer.path, "it is folded already, or its variables are missing")
+            planner.skip(layer.path, "it is folded already, or its variables are missing")
             return proceed(*args, **kwargs)
         parameters = [arrays[name] for name in ("scale", "bias") if used[name]]
-        floor = promote(*parameters) if parameters else None
+        promotes_to = promote(*parameters) if parameters else None
         with base.error_context(layer):
-            return survey.mark(layer.path, layer, given["x"], given.get("residual"), arrays, floor)
+            return planner.mark(layer.path, settings, call.x, call.residual, arrays, promotes_to)
 
     return mark
 
 
 @dataclasses.dataclass(frozen=True)
 class _Shifter:
-    """Makes each folded norm add its shift. Equal ones share JAX's cached traces."""
+    """An interceptor that makes each folded norm add its shift.
 
-    root: trees.Path
-    floors: tuple[tuple[trees.Path, Any], ...]
+    It is part of JAX's cache keys, so it compares by value, or every call would be traced anew.
+    """
 
-    def __call__(self, proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer, given = _read(context, args, kwargs)
-        floors = {(*self.root, *path): floor for path, floor in self.floors}
-        if layer is not None and layer.path in floors:
-            body = functools.partial(_shift, given=given, floor=floors[layer.path])
-            interception.redirect(context, body, layer)
+    root: Path
+    norms: _FoldedNorms
+
+    def __call__(
+        self,
+        proceed: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        context: InterceptorContext,
+    ) -> object:
+        call = _read(context, args, kwargs)
+        dtypes = {(*self.root, *path): dtype for path, dtype in self.norms}
+        if call is not None and call.layer.path in dtypes:
+            intercept.redirect(
+                context, lambda *_, **__: _shift(call, dtypes[call.layer.path]), call.layer
+            )
         return proceed(*args, **kwargs)
 
 
-def _shift(layer: Any, *_: Any, given: dict[str, Any], floor: Any, **__: Any) -> jax.Array:
+def _shift(call: _Intercepted, promotes_to: np.dtype | None) -> jax.Array:
+    layer, settings = call.layer, BatchSettings.of(call.layer)
     with base.error_context(layer):
         if not (layer.is_initializing() or layer.has_variable("params", "shift")):
             raise checks.InputError(
                 "this layer was folded, and has no `shift` among these variables. Apply the folded "
                 "module to the variables that fold returned with it."
             )
-        folding.require_evaluation(layer, given.get("use_running_average"))
-        shape = checks.array("x", given["x"]).shape
-        features = common.feature_shape(batch_geometry(layer, shape), shape)
-        shift = layer.param("shift", nn.zeros, features, promote(floor, "float32"))
-        return folding.add_shift(layer, given["x"], shift, given.get("residual"), floor)
+        require_evaluation(settings, call.use_running_average)
+        shape = checks.array("x", call.x).shape
+        features = geometries.feature_shape(geometries.batch(shape, settings.axis), shape)
+        shift = layer.param("shift", nn.zeros, features, promote(promotes_to, "float32"))
+        return add_shift(settings, call.x, shift, call.residual, promotes_to)
 
 
 @functools.cache
-def _folded_class(kind: type, method: str, floors: Any) -> type:
-    """The traced method serves a parent module, and `apply` serves `method=Model.function`."""
+def _folded_class(kind: type, method: str, norms: _FoldedNorms) -> type:
+    """A subclass that runs under a `_Shifter`.
 
-    def shifting(name: str) -> Callable[..., Any]:
+    It overrides the traced method, which a parent module calls, and `apply`, as
+    `apply(method=Model.function)` would bypass the first override.
+    """
+
+    def shifting(name: str) -> Callable[..., object]:
         @nn.nowrap
-        def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            with interception.intercepting(_Shifter(() if name == "apply" else self.path, floors)):
+        def run(self: nn.Module, *args: object, **kwargs: object) -> object:
+            with intercept.intercepting(_Shifter(() if name == "apply" else self.path, norms)):
                 return getattr(kind, name)(self, *args, **kwargs)
 
         return run
@@ -115,11 +156,11 @@ def _folded_class(kind: type, method: str, floors: Any) -> type:
 
 def fold(
     module: Model,
-    variables: Mapping[str, Any],
+    variables: Mapping[str, object],
     /,
-    *args: Any,
-    method: str | Callable[..., Any] = "__call__",
-    **kwargs: Any,
+    *args: object,
+    method: str | Callable[..., object] = "__call__",
+    **kwargs: object,
 ) -> tuple[Model, Any]:
     """Folds each batch norm that it safely can into the convolution or dense kernel before it.
 
@@ -146,34 +187,34 @@ def fold(
                 f"it takes a linen module and its variables, but got a {type(module).__name__} and "
                 f"a {type(variables).__name__}. For NNX, use jaxnorm.nnx.fold."
             )
-        method = folding.method_name(module, method)
+        method = method_name(module, method)
     boxed = traverse_util.flatten_dict(core.unfreeze(variables))  # type: ignore[arg-type]
-    survey = folding.Survey()
+    planner = Planner()
 
-    def run(leaves: trees.Leaves) -> tuple[Any, trees.Leaves]:
-        # What the model sows is a result too.
-        options: Any = kwargs | {"mutable": kwargs.get("mutable") or "intermediates"}
-        with interception.intercepting(_marker(survey)):
+    def run(leaves: Mapping[Path, Leaf]) -> tuple[object, dict[Path, Leaf]]:
+        # A sown value counts as an output: folding must not change it either.
+        options: dict[str, Any] = kwargs | {"mutable": kwargs.get("mutable") or "intermediates"}
+        with intercept.intercepting(_marker(planner)):
             y, after = module.apply(_nest(boxed, leaves), *args, method=method, **options)
         return y, trees.arrays_in(traverse_util.flatten_dict(core.unfreeze(after)))
 
     leaves = trees.arrays_in(boxed)
     parameters = {path for path in leaves if path[0] == "params"}
-    collections = {name: (collection,) for name, collection in _COLLECTIONS.items()}
-    changed, folded = survey.fold(run, leaves, parameters, collections)
+    prefixes = {name: (collection,) for name, collection in _COLLECTIONS.items()}
+    changed, folded = planner.fold(run, leaves, parameters, prefixes)
     for path, (shift, _) in folded.items():
         for name, collection in (*_COLLECTIONS.items(), ("count", "batch_stats")):
             boxed.pop((collection, *path, name), None)
         boxed["params", *path, "shift"] = shift
-    floors = tuple((path, floor) for path, (_, floor) in folded.items())
+    norms = tuple((path, norm.promotes_to) for path, norm in folded.items())
     fields = {f.name: getattr(module, f.name) for f in dataclasses.fields(module) if f.init}
     kind: type = type(module)
     result = _nest(boxed, changed)
     return (
-        _folded_class(kind, method, floors)(**fields | {"parent": None}),
+        _folded_class(kind, method, norms)(**fields | {"parent": None}),
         core.freeze(result) if isinstance(variables, core.FrozenDict) else result,
     )
 
 
-def _nest(boxed: trees.Leaves, leaves: trees.Leaves) -> Any:
+def _nest(boxed: dict[Path, object], leaves: Mapping[Path, Leaf]) -> dict[str, Any]:
     return traverse_util.unflatten_dict(trees.with_arrays(boxed, leaves))

@@ -1,22 +1,23 @@
 """Folding the batch norms of an NNX model."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
-from jaxnorm._layers import batch
-from jaxnorm._nnx import base as _base
-from jaxnorm._nnx import batch as _batch
-from jaxnorm._nnx import convert as _convert
+from jaxnorm._layers import geometries
+from jaxnorm._layers.settings import BatchSettings, Limits
+from jaxnorm._nnx import base, batch, convert
 from jaxnorm._nnx.convert import Model
 from jaxnorm._tools import trees
-from jaxnorm._tools.fold import planner as folding
+from jaxnorm._tools.fold.planner import VARIABLES, Planner, method_name
+from jaxnorm._tools.fold.shift import add_shift, require_evaluation
+from jaxnorm._tools.trees import Leaf, Path
 
 
 class FoldedBatchNorm(nnx.Module):
@@ -33,7 +34,7 @@ class FoldedBatchNorm(nnx.Module):
     """
 
     shift: nnx.Param
-    promotes_to: Any
+    promotes_to: np.dtype
     set_view = nnx.BatchNorm.set_view
 
     def __call__(
@@ -44,49 +45,68 @@ class FoldedBatchNorm(nnx.Module):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
         update_stats: bool = True,
-        renorm_limits: Any = None,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
-        with _base.error_context(self):
-            folding.require_evaluation(self, use_running_average)
+        with base.error_context(self):
+            settings = BatchSettings.of(self)
+            require_evaluation(settings, use_running_average)
             shape = checks.array("x", x).shape
-            shift = _base.unflatten(self.shift[...], batch.batch_geometry(self, shape), shape)
-            return folding.add_shift(self, x, shift, residual, self.promotes_to)
+            shift = base.unflatten(self.shift[...], geometries.batch(shape, settings.axis), shape)
+            return add_shift(settings, x, shift, residual, self.promotes_to)
 
 
-class _Marker(_batch.BatchNorm):
-    """A batch norm that reports its calls to a survey."""
+class _Marker(batch.BatchNorm):
+    """A batch norm that hands its calls to the planner."""
 
-    survey: folding.Survey
-    path: trees.Path
+    planner: Planner
+    path: Path
 
     def __call__(
-        self, x: ArrayLike, use_running_average: bool | None = None, **keywords: Any
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+        update_stats: bool = True,
+        renorm_limits: Limits | None = None,
     ) -> jax.Array:
+        settings = BatchSettings.of(self)
         if self.promote_dtype is not dtypes.promote_dtype:
-            self.survey.leave(self.path, "it has a promote_dtype of its own")
-        if not self.survey.accepts(self.path, self, use_running_average, keywords.get("mask")):
-            return super().__call__(x, use_running_average, **keywords)
-        with _base.error_context(self):
-            values = _base.read(self, x, *folding.VARIABLES)
-            arrays = {name: values[name] for name in folding.VARIABLES if values[name] is not None}
-            floor = promote(*arrays.values())
-            return self.survey.mark(self.path, self, x, keywords.get("residual"), arrays, floor)
+            self.planner.skip(self.path, "it has a promote_dtype of its own")
+        if not self.planner.accepts(self.path, settings, use_running_average, mask):
+            return super().__call__(
+                x,
+                use_running_average,
+                mask=mask,
+                residual=residual,
+                update_stats=update_stats,
+                renorm_limits=renorm_limits,
+            )
+        with base.error_context(self):
+            x, values = base.read(self, checks.array("x", x), *VARIABLES)
+            promotes_to = promote(*values.values())
+            return self.planner.mark(self.path, settings, x, residual, values, promotes_to)
 
 
-def _flat(model: Any) -> trees.Leaves:
+def _flat(model: object) -> dict[Path, nnx.Variable]:
     return dict(nnx.to_flat_state(nnx.state(model, graph=True)))
 
 
-def _is_plain(layer: Any) -> bool:
-    """Whether it is a BatchNorm, or a subclass that only constructs one and can lose its class."""
-    added = [kind for kind in type(layer).__mro__ if kind not in _batch.BatchNorm.__mro__]
+def _is_plain(layer: nnx.Module) -> bool:
+    """Whether it is a BatchNorm, or a subclass that adds no method for folding to lose."""
+    added = [kind for kind in type(layer).__mro__ if kind not in batch.BatchNorm.__mro__]
     names = {name for kind in added for name in vars(kind) if not name.startswith("_pytree__")}
     own = {name for name in names if name == "__call__" or not name.startswith("__")}
     return isinstance(layer, nnx.BatchNorm) and own <= {"_abc_impl"}
 
 
 def fold(
-    model: Model, /, *args: Any, method: str | Callable[..., Any] = "__call__", **kwargs: Any
+    model: Model,
+    /,
+    *args: object,
+    method: str | Callable[..., object] = "__call__",
+    **kwargs: object,
 ) -> Model:
     """`jaxnorm.fold` for NNX: a copy of the model, with a `FoldedBatchNorm` for each folded norm.
 
@@ -101,36 +121,38 @@ def fold(
         'FoldedBatchNorm'
     """
     with checks.error_context("fold"):
-        marked, result = _convert.copy(model), _convert.copy(model)
-        name = folding.method_name(model, method)
-    survey = folding.Survey()
-    for path, layer in _convert.modules(marked).items():
-        if _is_plain(layer) and (isinstance(layer, _batch.BatchNorm) or _convert.make_ours(layer)):
-            _convert.become(layer, _Marker, survey=survey, path=path)
+        marked, result = convert.copy(model), convert.copy(model)
+        name = method_name(model, method)
+    planner = Planner()
+    for path, layer in convert.modules(marked).items():
+        if _is_plain(layer) and (isinstance(layer, batch.BatchNorm) or convert.make_ours(layer)):
+            convert.change_class(layer, _Marker, planner=planner, path=path)
         elif isinstance(layer, nnx.BatchNorm):
-            survey.leave(path, f"its class, {type(layer).__name__}, adds to BatchNorm")
+            planner.skip(path, f"its class, {type(layer).__name__}, adds to BatchNorm")
     graph, variables = nnx.graphdef(marked, graph=True), _flat(marked)
 
-    def run(leaves: trees.Leaves) -> tuple[Any, trees.Leaves]:
+    def run(leaves: Mapping[Path, Leaf]) -> tuple[object, dict[Path, Leaf]]:
         state = nnx.from_flat_state(trees.with_arrays(variables, leaves))
         traced = nnx.merge(graph, state, copy=True)
-        # The arguments may hold state too, such as an `Rngs`, which must not see the trace.
+        # The arguments may hold state too, such as an `Rngs`, into which no tracer must leak.
         positional, keywords = nnx.clone((args, kwargs), graph=True)
         y = getattr(traced, name)(*positional, **keywords)
         return y, trees.arrays_in(_flat(traced))
 
-    # A variable with two owners may serve a layer that this call does not reach.
+    # A shared variable may also belong to a layer that this call does not reach.
     shared = {path for paths in nnx.find_duplicates(model) for path in paths}
     parameters = {path for path, value in variables.items() if isinstance(value, nnx.Param)}
-    changed, folded = survey.fold(
-        run, trees.arrays_in(variables), parameters - shared, dict.fromkeys(folding.VARIABLES, ())
+    changed, folded = planner.fold(
+        run, trees.arrays_in(variables), parameters - shared, dict.fromkeys(VARIABLES, ())
     )
     nnx.update(result, nnx.from_flat_state(trees.with_arrays(_flat(result), changed)))
-    layers = _convert.modules(result)
-    for path, (shift, floor) in folded.items():
+    layers = convert.modules(result)
+    for path, (shift, promotes_to) in folded.items():
         layer = layers[path]
-        _convert.make_ours(layer)
-        for variable in vars(layer).keys() & {*folding.VARIABLES, "count"}:
+        convert.make_ours(layer)
+        for variable in vars(layer).keys() & {*VARIABLES, "count"}:
             delattr(layer, variable)
-        _convert.become(layer, FoldedBatchNorm, shift=nnx.Param(shift), promotes_to=floor)
+        convert.change_class(
+            layer, FoldedBatchNorm, shift=nnx.Param(shift), promotes_to=promotes_to
+        )
     return result

@@ -1,61 +1,41 @@
-"""Folding every batch norm of a model that can be, whatever holds its variables."""
+"""Decides which batch norms of a model can be folded, and computes the new parameters.
+
+The model is traced once, with each norm replaced by a marker that shows in the jaxpr. From each
+marker, `rescaling` walks back to the parameters that can take over the norm's factor.
+"""
 
 import inspect
 import logging
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._common.dtypes import promote
-from jaxnorm._functions.batch import batch_norm_inference
 from jaxnorm._functions.fold import fold_batch_norm
-from jaxnorm._layers import batch
-from jaxnorm._layers import norm as common
+from jaxnorm._layers import geometries, modes
+from jaxnorm._layers.settings import BatchSettings
 from jaxnorm._tools import trees
-from jaxnorm._tools.fold.rescaling import Graph, Obstacle, Rescaling, Value, absorb
-from jaxnorm._tools.trees import Leaves, Path
+from jaxnorm._tools.fold.rescaling import NotFoldable, Rescaling, find_rescalings
+from jaxnorm._tools.fold.shift import add_shift
+from jaxnorm._tools.graph import Graph, Node
+from jaxnorm._tools.trees import Leaf, Path
 
 VARIABLES = ("mean", "var", "scale", "bias")
 _logger = logging.getLogger("jaxnorm")
 
-
-def add_shift(layer: Any, x: Any, shift: Any, residual: Any, floor: Any) -> jax.Array:
-    """What is left of a folded norm. `floor` is the dtype that its variables promoted x to."""
-    x = checks.array("x", x)
-    return batch_norm_inference(
-        x,
-        np.zeros(shift.shape, np.float32),
-        np.ones(shift.shape, np.float32),
-        bias=shift,
-        feature_axes=layer.axis,
-        epsilon=0.0,
-        residual=residual,
-        activation=layer.activation,
-        dtype=common.output_dtype(layer, x, residual, floor),
-        # Plain operations, so that XLA drops the constants and fuses the rest into its neighbours.
-        implementation="autodiff",
-    )
+Run: TypeAlias = Callable[[Mapping[Path, Leaf]], tuple[object, Mapping[Path, Leaf]]]
+"""Calls the model with these arrays, and returns its results and its arrays afterwards."""
+_Array: TypeAlias = jax.Array | np.ndarray
 
 
-def require_evaluation(layer: Any, asked: bool | None) -> None:
-    if not uses_running(layer, asked):
-        raise InputError(
-            "this batch norm was folded into the kernel before it, and cannot use the batch's "
-            "statistics. Run it with use_running_average=True, and train the unfolded model."
-        )
-
-
-def uses_running(layer: Any, asked: bool | None) -> bool | None:
-    return layer.frozen or (layer.use_running_average if asked is None else asked)
-
-
-def method_name(model: Any, method: Any) -> str:
+def method_name(model: object, method: str | Callable[..., object]) -> str:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
     if not callable(inspect.getattr_static(model, name, None)):
         raise InputError(
@@ -64,133 +44,159 @@ def method_name(model: Any, method: Any) -> str:
     return name
 
 
-class Call(NamedTuple):
+class _NormCall(NamedTuple):
     """One call of a norm on its running statistics."""
 
     path: Path
-    shape: Shape
-    features: tuple[int, ...]
-    names: tuple[str, ...]
-    settings: dict[str, Any]
-    floor: np.dtype | None
+    settings: BatchSettings
+    x_shape: Shape
+    feature_axes: tuple[int, ...]
+    variable_names: tuple[str, ...]
+    promotes_to: np.dtype | None
 
 
 class Folded(NamedTuple):
+    """The arguments of `add_shift` that replace a norm's variables."""
+
     shift: jax.Array
-    floor: np.dtype | None
+    promotes_to: np.dtype | None
 
 
-class Survey:
-    """Marks the batch norms in one trace of a model, then folds those that the trace allows."""
+class Planner:
+    """Serves one `fold`. While the model is traced, its norms call `accepts`, `mark` and `skip`."""
 
     def __init__(self) -> None:
-        self._calls: dict[str, Call] = {}
-        self._left: dict[Path, str] = {}
+        self._calls: dict[str, _NormCall] = {}
+        self._skipped: dict[Path, str] = {}
 
-    def accepts(self, path: Path, layer: Any, asked: bool | None, mask: Any) -> bool:
-        if not (layer.track_running_stats and uses_running(layer, asked)):
-            self.leave(path, "it uses the batch's statistics")
+    def accepts(
+        self,
+        path: Path,
+        settings: BatchSettings,
+        use_running_average: bool | None,
+        mask: ArrayLike | None,
+    ) -> bool:
+        """Whether this call may be marked. If not, the norm is skipped."""
+        if not modes.resolve(settings, use_running_average).uses_running_statistics:
+            self.skip(path, "it uses the batch's statistics")
         elif mask is not None:
-            self.leave(path, "it is called with a mask")
-        elif isinstance(layer.epsilon, jax.core.Tracer):
-            self.leave(path, "its epsilon is computed")
-        return path not in self._left
+            self.skip(path, "it is called with a mask")
+        elif isinstance(settings.epsilon, jax.core.Tracer):
+            self.skip(path, "its epsilon is computed")
+        return path not in self._skipped
 
-    def leave(self, path: Path, reason: str) -> None:
-        self._left.setdefault(path, reason)
+    def skip(self, path: Path, reason: str) -> None:
+        self._skipped.setdefault(path, reason)
 
     def mark(
-        self, path: Path, layer: Any, x: Any, residual: Any, arrays: dict[str, Any], floor: Any
+        self,
+        path: Path,
+        settings: BatchSettings,
+        x: ArrayLike,
+        residual: ArrayLike | None,
+        variables: Mapping[str, jax.Array],
+        promotes_to: np.dtype | None,
     ) -> jax.Array:
-        """Stands in for a norm, with a named `jit` that takes x and the variables that it sees."""
+        """Replaces a norm in the trace by a uniquely named `jit` of x and the norm's variables."""
         x = checks.array("x", x)
-        layout = batch.batch_geometry(layer, x.shape)
-        settings = {"epsilon": layer.epsilon, "zero_centered_scale": layer.zero_centered_scale}
+        layout = geometries.batch(x.shape, settings.axis)
 
-        def mark(x: jax.Array, *_: jax.Array) -> jax.Array:
-            # JAX would forward x itself around the call.
+        def marker(x: jax.Array, *_: jax.Array) -> jax.Array:
+            # If this returned x itself, JAX would forward x past the call.
             return jax.lax.optimization_barrier(x)
 
-        mark.__name__ = name = f"jaxnorm.fold.{len(self._calls)}"
-        self._calls[name] = Call(path, x.shape, layout.features, tuple(arrays), settings, floor)
-        shift = np.zeros(common.feature_shape(layout, x.shape), np.float32)
-        return add_shift(layer, jax.jit(mark)(x, *arrays.values()), shift, residual, floor)
+        marker.__name__ = name = f"jaxnorm.fold.{len(self._calls)}"
+        self._calls[name] = _NormCall(
+            path, settings, x.shape, layout.features, tuple(variables), promotes_to
+        )
+        marked = jax.jit(marker)(x, *variables.values())
+        shift = np.zeros(geometries.feature_shape(layout, x.shape), np.float32)
+        return add_shift(settings, marked, shift, residual, promotes_to)
 
     def fold(
         self,
-        run: Callable[[Leaves], tuple[Any, Leaves]],
-        leaves: Leaves,
+        run: Run,
+        leaves: Mapping[Path, Leaf],
         parameters: Container[Path],
-        collections: Mapping[str, Path],
-    ) -> tuple[Leaves, dict[Path, Folded]]:
+        prefixes: Mapping[str, Path],
+    ) -> tuple[dict[Path, jax.Array], dict[Path, Folded]]:
         """The parameters that change, and what is left of each folded norm.
 
         Args:
-            run: From the model's arrays to its results, and the arrays that it leaves.
+            run: Calls the model.
             leaves: The model's arrays.
-            parameters: Those that may be rescaled.
-            collections: For each of a norm's variables, what comes before the norm's path in its.
+            parameters: The paths of those that may be rescaled.
+            prefixes: A norm's variable has the path `(*prefixes[name], *norm_path, name)`.
         """
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves.values()):
+        arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, _Array)}
+        if len(arrays) < len(leaves):
             raise InputError("fold: the model's variables are abstract. Load their values first.")
-        graph = self._trace(run, leaves)
-        paths = dict(zip(graph.inputs, leaves, strict=True))
-        free = {value for value, path in paths.items() if path in parameters}
-        changed: Leaves = {}
+        graph = self._trace(run, arrays)
+        paths = dict(zip(graph.inputs, arrays, strict=True))
+        free = {node for node, path in paths.items() if path in parameters}
+        changed: dict[Path, jax.Array] = {}
         folded = {}
-        for call, (x, *variables) in self._sites(graph, paths, len(collections["mean"])):
-            homes = {name: (*collections[name], *call.path, name) for name in call.names}
+        for call, (x, *variables) in self._marked_calls(graph, paths, len(prefixes["mean"])):
+            own = {name: (*prefixes[name], *call.path, name) for name in call.variable_names}
             try:
-                if [*map(paths.get, variables)] != [*homes.values()] or x.aval.shape != call.shape:
-                    raise Obstacle("it is mapped over an axis, or its variables are not its own")
+                if [*map(paths.get, variables)] != [*own.values()] or x.aval.shape != call.x_shape:
+                    raise NotFoldable("it is mapped over an axis, or its variables are not its own")
                 _check_variables(variables, call)
-                found = absorb(x, Rescaling(_channels(call)), free)
-                targets = {paths[value]: how for value, how in found.items()}
-                arrays = {name: leaves[home] for name, home in homes.items()}
-                factor, shift = _factor_and_shift(arrays, call.settings)
-                rescaled = {at: _rescale(leaves[at], factor, how) for at, how in targets.items()}
-            except Obstacle as obstacle:
-                self.leave(call.path, str(obstacle))
-            if call.path not in self._left:
+                rescalings = find_rescalings(x, Rescaling(_channels(call)), free)
+                values = {name: arrays[path] for name, path in own.items()}
+                factor, shift = _factor_and_shift(values, call.settings)
+                rescaled = {
+                    paths[node]: _rescale(arrays[paths[node]], factor, rescaling)
+                    for node, rescaling in rescalings.items()
+                }
+            except NotFoldable as reason:
+                self.skip(call.path, str(reason))
+            if call.path not in self._skipped:
                 changed |= rescaled
-                folded[call.path] = Folded(shift, call.floor)
+                folded[call.path] = Folded(shift, call.promotes_to)
         self._report(len(folded))
         return changed, folded
 
-    def _sites(
-        self, graph: Graph, paths: dict[Value, Path], depth: int
-    ) -> Iterator[tuple[Call, tuple[Value, ...]]]:
-        """Each call that the graph shows, with its operands: x, then the mean and the others."""
+    def _marked_calls(
+        self, graph: Graph, paths: dict[Node, Path], prefix_length: int
+    ) -> Iterator[tuple[_NormCall, tuple[Node, ...]]]:
+        """Each call that shows in the graph, with its operands: x, the mean, other variables."""
         for name, call in self._calls.items():
-            # A scan hoists the constant part of a call out of its loop, under the same name.
-            sites = [site for site in graph.marked[name] if len(site) == 1 + len(call.names)]
+            # `scan` hoists the loop-invariant part of a call into a shorter one of the same name.
+            sites = [
+                site for site in graph.marked[name] if len(site) == 1 + len(call.variable_names)
+            ]
             if not sites:
-                self.leave(call.path, "it is inside control flow, or a custom derivative rule")
+                self.skip(call.path, "it is inside control flow, or a custom derivative rule")
             for index, site in enumerate(sites):
-                # `linen.jit` traces one of several equal modules, so only its mean names another.
-                repeated = index > 0 and site[1] in paths
-                yield call._replace(path=paths[site[1]][depth:-1]) if repeated else call, site
+                # `linen.jit` reuses one trace, and so one marker, for several equal modules. The
+                # path of the mean then tells which module this is.
+                mean = site[1]
+                if index > 0 and mean in paths:
+                    yield call._replace(path=paths[mean][prefix_length:-1]), site
+                else:
+                    yield call, site
 
-    def _trace(self, run: Callable[[Leaves], tuple[Any, Leaves]], leaves: Leaves) -> Graph:
-        paths: list[Path | None] = []
+    def _trace(self, run: Run, arrays: Mapping[Path, _Array]) -> Graph:
+        output_paths: list[Path | None] = []
 
-        def flat(*arrays: Any) -> list[Any]:
-            results, after = run(dict(zip(leaves, arrays, strict=True)))
+        def flat(*tracers: jax.Array) -> list[jax.core.Tracer]:
+            results, after = run(dict(zip(arrays, tracers, strict=True)))
             pairs = [(None, result) for result in jax.tree.leaves(results)] + [*after.items()]
-            traced = [pair for pair in pairs if isinstance(pair[1], jax.core.Tracer)]
-            paths.extend(path for path, _ in traced)
-            return [array for _, array in traced]
+            traced = [(path, leaf) for path, leaf in pairs if isinstance(leaf, jax.core.Tracer)]
+            output_paths.extend(path for path, _ in traced)
+            return [leaf for _, leaf in traced]
 
         with jax.disable_jit(False):
-            graph = Graph(jax.make_jaxpr(flat)(*leaves.values()), self._calls)
-        inputs: dict[Any, Value] = dict(zip(leaves, graph.inputs, strict=True))
-        for path, output in zip(paths, graph.outputs, strict=True):
-            # An array that stays where it was has not been used.
+            graph = Graph(jax.make_jaxpr(flat)(*arrays.values()), self._calls)
+        inputs: dict[Path | None, Node] = dict(zip(arrays, graph.inputs, strict=True))
+        for path, output in zip(output_paths, graph.outputs, strict=True):
+            # Being returned is a use, except for a variable that comes back unchanged.
             output.uses += inputs.get(path) is not output
         return graph
 
     def _report(self, count: int) -> None:
-        lines = [f"{trees.name(path)}: {why}" for path, why in self._left.items()]
+        lines = [f"{trees.name(path)}: {why}" for path, why in self._skipped.items()]
         for line in lines:
             _logger.info("fold left %s", line)
         if count == 0:
@@ -202,36 +208,47 @@ class Survey:
             )
 
 
-def _check_variables(variables: list[Value], call: Call) -> None:
+def _check_variables(variables: list[Node], call: _NormCall) -> None:
     if any(variable.uses > 1 for variable in variables):
-        raise Obstacle("it is called twice, or its variables are also used elsewhere")
+        raise NotFoldable("it is called twice, or its variables are also used elsewhere")
     if not all(jnp.issubdtype(variable.aval.dtype, jnp.floating) for variable in variables):
-        raise Obstacle("its variables are not real")
+        raise NotFoldable("its variables are not real")
     shapes = {variable.aval.shape for variable in variables}
     if len(shapes) > 1 or variables[0].aval.size != _channels(call).size:
-        raise Obstacle(f"its variables do not fit x of shape {call.shape}")
+        raise NotFoldable(f"its variables do not fit x of shape {call.x_shape}")
 
 
-def _channels(call: Call) -> np.ndarray:
-    shape = [size if axis in call.features else 1 for axis, size in enumerate(call.shape)]
+def _channels(call: _NormCall) -> np.ndarray:
+    """The index of each element's channel, in an array that broadcasts to x."""
+    shape = [size if axis in call.feature_axes else 1 for axis, size in enumerate(call.x_shape)]
     return np.arange(np.prod(shape)).reshape(shape)
 
 
-def _factor_and_shift(arrays: dict[str, Any], settings: dict[str, Any]) -> Any:
-    """The factors in a flat array that any device can index, and the shift in the mean's shape."""
-    mean = jnp.asarray(arrays["mean"])
-    ones = jnp.ones_like(mean, promote(*arrays.values(), jnp.float32))
-    axes = tuple(range(mean.ndim))
-    factor, shift = fold_batch_norm(ones, **arrays, **settings, feature_axes=axes)
+def _factor_and_shift(
+    values: Mapping[str, _Array], settings: BatchSettings
+) -> tuple[jax.Array, jax.Array]:
+    """The norm as `x * factor + shift`. The factor is flat and replicated, to be indexed."""
+    mean = jnp.asarray(values["mean"])
+    factor, shift = fold_batch_norm(
+        jnp.ones_like(mean, promote(*values.values(), jnp.float32)),
+        mean,
+        values["var"],
+        values.get("scale"),
+        values.get("bias"),
+        feature_axes=tuple(range(mean.ndim)),
+        epsilon=settings.epsilon,
+        zero_centered_scale=settings.zero_centered_scale,
+    )
     if jax.typeof(factor).sharding.mesh.explicit_axes:
-        placed: Any = jax.typeof(factor) if isinstance(factor, jax.core.Tracer) else factor
-        factor = jax.sharding.reshard(factor, placed.sharding.update(spec=jax.P()))
+        sharding = (jax.typeof(factor) if isinstance(factor, jax.core.Tracer) else factor).sharding
+        assert isinstance(sharding, jax.sharding.NamedSharding)
+        factor = jax.sharding.reshard(factor, sharding.update(spec=jax.P()))
     return factor.ravel(), shift
 
 
-def _rescale(array: Any, factor: jax.Array, how: Rescaling) -> jax.Array:
+def _rescale(array: _Array, factor: jax.Array, rescaling: Rescaling) -> jax.Array:
     wide = promote(array, factor)
-    result = jnp.asarray(array, wide) * factor[how.channels].astype(wide)
-    if not isinstance(result, jax.core.Tracer) and not (abs(result) <= how.limit).all():
-        raise Obstacle("the folded kernel would not be finite in the dtype that the layer uses")
+    result = jnp.asarray(array, wide) * factor[rescaling.channels].astype(wide)
+    if not isinstance(result, jax.core.Tracer) and not (abs(result) <= rescaling.limit).all():
+        raise NotFoldable("the folded kernel would not be finite in the dtype that the layer uses")
     return result.astype(array.dtype)

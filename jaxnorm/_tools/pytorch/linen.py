@@ -12,13 +12,13 @@ from flax import core, traverse_util
 from jaxnorm._common import checks
 from jaxnorm._linen import batch, norms
 from jaxnorm._tools import trees
-from jaxnorm._tools.pytorch import layers as pytorch
-from jaxnorm._tools.pytorch import state_dict
+from jaxnorm._tools.pytorch import layers, state_dict
+from jaxnorm._tools.pytorch.tensors import KEYS
 
 
 def load_torch(
     variables: Mapping[str, Any],
-    state: Mapping[str, Any],
+    state: Mapping[str, object],
     prefix: str = "",
     *,
     rename: state_dict.Rename = None,
@@ -59,47 +59,47 @@ def load_torch(
                 "jaxnorm.nnx.load_torch."
             )
         flat = traverse_util.flatten_dict(core.unfreeze(variables), keep_empty_nodes=True)  # type: ignore[arg-type]
-        modules: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
+        modules: dict[trees.Path, dict[str, trees.Path]] = collections.defaultdict(dict)
         for path in (arrays := trees.arrays_in(flat)):
             if path[0] in ("params", "batch_stats"):
                 modules[path[1:-1]][str(path[-1])] = path
-        homes = {
-            path: {name: at for name, at in home.items() if name in pytorch.KEYS}
-            for path, home in modules.items()
-            if home.keys() <= pytorch.KEYS.keys() or {"mean", "var"} <= home.keys()
+        paths_by_norm = {
+            path: {name: at for name, at in paths.items() if name in KEYS}
+            for path, paths in modules.items()
+            if paths.keys() <= KEYS.keys() or {"mean", "var"} <= paths.keys()
         }
         parents = {path[:depth] for path in modules for depth in range(len(path))}
-        slots = [
-            state_dict.Slot(
+        found = [
+            state_dict.Norm(
                 path,
-                {name: arrays[at] for name, at in home.items()},
+                {name: arrays[at] for name, at in paths.items()},
                 bool(zero_centered_scale),
                 has_children=path in parents,
             )
-            for path, home in homes.items()
+            for path, paths in paths_by_norm.items()
         ]
         if zero_centered_scale is None:
-            _check_not_zero_centered(slots, weights)
-        loaded = state_dict.read(slots, _wrappers(flat), state, prefix, rename, weights)
+            _check_not_zero_centered(found, weights)
+        loaded = state_dict.read(found, _wrappers(flat), state, prefix, rename, weights)
     new = {
-        home[name]: value
-        for home, values in zip(homes.values(), loaded, strict=True)
+        paths[name]: value
+        for paths, values in zip(paths_by_norm.values(), loaded, strict=True)
         for name, value in values.items()
     }
     result = traverse_util.unflatten_dict(trees.with_arrays(flat, new))
     return core.freeze(result) if isinstance(variables, core.FrozenDict) else result
 
 
-def _wrappers(variables: trees.Leaves) -> list[trees.Path]:
+def _wrappers(variables: Mapping[trees.Path, object]) -> list[trees.Path]:
     """The weight and spectral norms, whose variables have names like "Dense_0/kernel/scale"."""
-    found = (path[1:-1] for path in variables if str(path[-1]).endswith(("/scale", "/u")))
-    return list(dict.fromkeys(found))
+    paths = (path[1:-1] for path in variables if str(path[-1]).endswith(("/scale", "/u")))
+    return list(dict.fromkeys(paths))
 
 
-def _check_not_zero_centered(slots: list[state_dict.Slot], weights: state_dict.Weights) -> None:
-    scales = [slot.variables["scale"] for slot in slots if "scale" in slot.variables]
+def _check_not_zero_centered(found: list[state_dict.Norm], weights: state_dict.Weights) -> None:
+    scales = [norm.variables["scale"] for norm in found if "scale" in norm.variables]
     zero = [not isinstance(scale, jax.ShapeDtypeStruct) and not scale.any() for scale in scales]
-    # Plain norms start at zero too, but only some of a model's: the last of each residual block.
+    # A plain model may have a few scales of zeros too: the last one in each residual block.
     if any(zero) and (all(zero) or weights is not None):
         raise checks.InputError(
             "scales of zeros suggest zero-centred norms, but linen's variables do not record that. "
@@ -109,7 +109,7 @@ def _check_not_zero_centered(slots: list[state_dict.Slot], weights: state_dict.W
         )
 
 
-def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
+def from_torch(layer: object, **options: object) -> tuple[nn.Module, Any]:
     """The channels-last module that equals a PyTorch norm, and its variables.
 
     It takes a batch, sync batch, instance, group, layer or RMS norm, and carries over its weights,
@@ -118,8 +118,8 @@ def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
 
     Args:
         layer: The `torch.nn` module. Its values are copied.
-        **options: Further arguments for our layer, which win: `axis_name` for a sync batch norm,
-            say, or `use_running_average=None` to choose the mode in each call.
+        **options: Further arguments for our layer, which override PyTorch's: `axis_name` for a
+            sync batch norm, say, or `use_running_average=None` to choose the mode in each call.
 
     Example:
         >>> import torch
@@ -128,16 +128,18 @@ def from_torch(layer: Any, **options: Any) -> tuple[nn.Module, Any]:
         (0.75, (1, 5, 5, 8))
     """
     with checks.error_context("from_torch"):
-        name, features, options, state = pytorch.equivalent(layer, options)
+        name, features, options, state = layers.equivalent(layer, options)
         kind = getattr(batch if name == "BatchNorm" else norms, name)
         module = kind(**options)
-        # With every axis as long as the channels, x fits wherever the options put those.
+        # Every axis is as long as the channels, so x fits whichever axis the options name.
         shape = features * 3 if len(features) == 1 else (1, *features)
         unset = name == "BatchNorm" and module.use_running_average is None
         init = functools.partial(module.init, **({"use_running_average": False} if unset else {}))
         variables = jax.eval_shape(init, jax.random.key(0), jax.ShapeDtypeStruct(shape, "float32"))
         for key, old in (statistics := variables.get("batch_stats", {})).items():
-            statistics[key] = jax.ShapeDtypeStruct(old.shape, pytorch.statistics_dtype(module))
+            statistics[key] = jax.ShapeDtypeStruct(
+                old.shape, layers.statistics_dtype(module.param_dtype)
+            )
         if variables or state:
             variables = load_torch(
                 variables, state, weights="gain", zero_centered_scale=module.zero_centered_scale

@@ -8,30 +8,30 @@ import numpy as np
 from flax import nnx
 
 from jaxnorm._common import checks
-from jaxnorm._nnx import batch as _batch
-from jaxnorm._nnx import convert as _convert
-from jaxnorm._nnx import norms as _norms
-from jaxnorm._tools.pytorch import layers as pytorch
+from jaxnorm._nnx import batch, convert, norms
 from jaxnorm._tools.pytorch import state_dict
+from jaxnorm._tools.pytorch.layers import equivalent, statistics_dtype
+from jaxnorm._tools.pytorch.tensors import KEYS
+from jaxnorm._tools.trees import Path
 
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 _WRAPPERS = (nnx.WeightNorm, nnx.SpectralNorm)
 
 
-def _slot(path: Any, layer: Any) -> state_dict.Slot:
-    variables = {name: getattr(layer, name, None) for name in pytorch.KEYS}
-    return state_dict.Slot(
+def _describe(path: Path, layer: nnx.Module) -> state_dict.Norm:
+    variables = {name: getattr(layer, name, None) for name in KEYS}
+    return state_dict.Norm(
         path,
         {name: v.get_value() for name, v in variables.items() if isinstance(v, nnx.Variable)},
         bool(getattr(layer, "zero_centered_scale", False)),
         np.size(getattr(layer, "feature_axes", -1)),
-        has_children=len(_convert.modules(layer)) > 1,
+        has_children=len(convert.modules(layer)) > 1,
     )
 
 
 def load_torch(
     model: nnx.Module,
-    state: Mapping[str, Any],
+    state: Mapping[str, object],
     prefix: str = "",
     *,
     rename: state_dict.Rename = None,
@@ -43,22 +43,24 @@ def load_torch(
     zero-centred. The model may be a bare layer, or abstract. After an error it is unchanged.
 
     Example:
-        >>> layer = _norms.RMSNorm(2, rngs=nnx.Rngs(0))
+        >>> layer = norms.RMSNorm(2, rngs=nnx.Rngs(0))
         >>> load_torch(layer, {"final.weight": np.array([2.0, 3.0])}, "final")
         >>> print(layer.scale[...])
         [2. 3.]
     """
     with checks.error_context("load_torch"):
-        layers = _convert.modules(model)
-        slots = [_slot(path, layer) for path, layer in layers.items() if isinstance(layer, _NORMS)]
+        layers = convert.modules(model)
+        found = [
+            _describe(path, layer) for path, layer in layers.items() if isinstance(layer, _NORMS)
+        ]
         wrappers = [path for path, layer in layers.items() if isinstance(layer, _WRAPPERS)]
-        loaded = state_dict.read(slots, wrappers, state, prefix, rename, weights)
-    for slot, values in zip(slots, loaded, strict=True):
+        loaded = state_dict.read(found, wrappers, state, prefix, rename, weights)
+    for norm, values in zip(found, loaded, strict=True):
         for name, value in values.items():
-            getattr(layers[slot.path], name).set_value(value)
+            getattr(layers[norm.path], name).set_value(value)
 
 
-def from_torch(layer: Any, **options: Any) -> Any:
+def from_torch(layer: object, **options: object) -> Any:
     """`jaxnorm.from_torch` for NNX: the channels-last layer, with its weights and in its mode.
 
     Example:
@@ -68,10 +70,10 @@ def from_torch(layer: Any, **options: Any) -> Any:
         (0.75, False)
     """
     with checks.error_context("from_torch"):
-        name, features, options, state = pytorch.equivalent(layer, options)
-        kind = getattr(_batch if name == "BatchNorm" else _norms, name)
+        name, features, options, state = equivalent(layer, options)
+        kind = getattr(batch if name == "BatchNorm" else norms, name)
         ours = kind(math.prod(features), **{"rngs": nnx.Rngs(0)} | options)
         for _, variable in nnx.to_flat_state(nnx.state(ours, nnx.BatchStat)):
-            variable.set_value(variable[...].astype(pytorch.statistics_dtype(ours)))
+            variable.set_value(variable[...].astype(statistics_dtype(ours.param_dtype)))
         load_torch(ours, state, weights="gain")
     return ours

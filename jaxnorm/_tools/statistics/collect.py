@@ -1,27 +1,27 @@
-"""Runs a model over batches, and gathers its layers' tallies."""
+"""Runs a model over batches, and collects the moments of each batch norm's input."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._common.checks import InputError, InputTypeError
-from jaxnorm._layers import accumulator as tallies
-from jaxnorm._layers.accumulator import Tally
+from jaxnorm._layers import accumulator
+from jaxnorm._layers.accumulator import Accumulator
 from jaxnorm._tools.trees import Path, name
 
-Stored: TypeAlias = dict[Path, Mapping[str, Any]]
-"""Each layer's batch statistics, by name."""
-Tallies: TypeAlias = dict[Path, Tally]
-Observer: TypeAlias = Callable[[list[Tally], Any], list[Tally]]
-"""Runs the model on a batch, with a tally for each of its layers in turn."""
+Stored: TypeAlias = dict[Path, Mapping[str, jax.Array]]
+"""The values of each layer's batch statistics, by name."""
+Accumulators: TypeAlias = dict[Path, Accumulator]
+RunBatch: TypeAlias = Callable[[list[Accumulator], object], list[Accumulator]]
+"""Runs the model on a batch, which adds to an accumulator for each layer in `Stored`."""
 
 
-def call_model(model: Any, batch: Any) -> Any:
-    """The default `call`. A batch of several parts often holds more than the model's input."""
+def call_model(model: Callable[..., object], batch: object) -> object:
+    """The default `call`: `model(batch)`, with advice if the batch may hold labels as well."""
     if not isinstance(batch, tuple | list | Mapping) or not batch:
         return model(batch)
     part = next(iter(batch)) if isinstance(batch, Mapping) else 0
@@ -41,13 +41,15 @@ def call_model(model: Any, batch: Any) -> Any:
 
 
 def _would_be_stacked(batch: Collection[object]) -> bool:
-    """Whether `jnp.asarray` would join inputs and targets, as those of an autoencoder."""
+    """Whether `jnp.asarray` would silently stack the parts, such as an autoencoder's (x, x)."""
     shapes = {getattr(part, "shape", ()) for part in batch}
     return type(batch) in (tuple, list) and len(batch) > 1 and len(shapes) == 1 and shapes != {()}
 
 
-def survey(observe: Observer, stored: Stored, batches: Iterable[Any], progress: bool) -> Tallies:
-    """The tally over all batches of each layer that they reach, in the order of their calls."""
+def collect_statistics(
+    run: RunBatch, stored: Stored, batches: Iterable[object], progress: bool
+) -> Accumulators:
+    """The moments over all batches for each layer that is called, in the order of the calls."""
     if not stored:
         raise InputError("the model has no batch norm with running statistics.")
     iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -58,19 +60,19 @@ def survey(observe: Observer, stored: Stored, batches: Iterable[Any], progress: 
         )
     from tqdm import tqdm  # Slow to import.
 
-    blank = [tallies.empty(values["mean"]) for values in stored.values()]
+    blank = [accumulator.empty(values["mean"]) for values in stored.values()]
     with tqdm(batches, "recalibrate", unit="batch", disable=not progress) as counted:
-        total = _merge_pairwise(_observe(observe, blank, batch) for batch in counted)
-    return _reached(dict(zip(stored, total, strict=True)))
+        total = _merge_pairwise(_run_batch(run, blank, batch) for batch in counted)
+    return _in_call_order(dict(zip(stored, total, strict=True)))
 
 
-def _observe(observe: Observer, blank: list[Tally], batch: Any) -> list[Tally]:
+def _run_batch(run: RunBatch, blank: list[Accumulator], batch: object) -> list[Accumulator]:
     try:
-        with tallies.ranking():
-            found = observe(blank, jax.tree.map(_traceable, batch))
+        with accumulator.numbering_calls():
+            found = run(blank, jax.tree.map(_traceable, batch))
     except Exception as error:
         if isinstance(error, InputError):
-            error.complaint = str(error)  # With the layer's name.
+            error.complaint = str(error)  # Keeps the layer's name when the tool adds its own.
         error.add_note(
             "Each batch runs as call(model, batch), by default model(batch), under jit and on a "
             "copy of the model. For another way, pass for example "
@@ -79,33 +81,33 @@ def _observe(observe: Observer, blank: list[Tally], batch: Any) -> list[Tally]:
         raise
     if isinstance(found[0].batches, jax.core.Tracer):
         raise InputError("it cannot be traced. Call it outside jit: it compiles the model itself.")
-    # A loader may write its next batch into the same buffer.
+    # Wait, as a data loader may overwrite this batch's buffer with the next one.
     return jax.block_until_ready(found)
 
 
-def _merge_pairwise(parts: Iterator[list[Tally]]) -> list[Tally]:
-    """Merges as a binary counter carries, which keeps rounding from growing with the data."""
-    stack: list[list[Tally]] = []
+def _merge_pairwise(parts: Iterator[list[Accumulator]]) -> list[Accumulator]:
+    """Pairwise summation over a stream: rounding error and memory grow only with log(n)."""
+    stack: list[list[Accumulator]] = []
 
-    def carry() -> None:
-        stack.append(list(map(tallies.merge, stack.pop(), stack.pop())))
+    def merge_last_two() -> None:
+        stack.append(list(map(accumulator.merge, stack.pop(), stack.pop())))
 
     for number, part in enumerate(parts, 1):
         stack.append(part)
         while number % 2 == 0:
             number //= 2
-            carry()
+            merge_last_two()
     if not stack:
         raise InputError("batches is empty. If it is a generator, it may have been used up.")
     while len(stack) > 1:
-        carry()
+        merge_last_two()
     return stack[0]
 
 
 class _NotAnArray:
-    """Stands for a file name or the like, which `jit` could take only by compiling every time."""
+    """Replaces a file name or the like in a batch. As a static argument it would recompile."""
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise InputTypeError(
             "the model used a part of the batch that is neither an array nor a number, nor a "
             "pytree of them. Convert it in the iterable of batches."
@@ -117,7 +119,8 @@ class _NotAnArray:
 jax.tree_util.register_pytree_node(_NotAnArray, lambda _: ((), None), lambda *_: _NotAnArray())
 
 
-def _traceable(leaf: Any) -> Any:
+def _traceable(leaf: object) -> object:
+    """A leaf of a batch, in a form that `jit` accepts."""
     if isinstance(leaf, jax.Array | int | float):
         return leaf
     if isinstance(leaf, Mapping):  # Of a class that JAX does not know.
@@ -128,12 +131,13 @@ def _traceable(leaf: Any) -> Any:
     )
 
 
-def _reached(found: Tallies) -> Tallies:
-    precedence = {
-        path: float(tally.settings.precedence.max(initial=0)) for path, tally in found.items()
+def _in_call_order(found: Accumulators) -> Accumulators:
+    """Drops the layers that were never called, with a warning."""
+    first_calls = {
+        path: float(total.layer.inverse_call_number.max(initial=0)) for path, total in found.items()
     }
-    reached = sorted(filter(precedence.get, found), key=lambda path: -precedence[path])
-    if missed := [name(path) for path in found if not precedence[path]]:
+    reached = sorted(filter(first_calls.get, found), key=lambda path: -first_calls[path])
+    if missed := [name(path) for path in found if not first_calls[path]]:
         complaint = (
             f"no batch was measured by {', '.join(missed)}. A layer has to be called, through the "
             "model that `call` is given and without update_stats=False. A subclass with a __call__ "

@@ -2,19 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
-from jaxnorm._layers.accumulator import Tally
+from jaxnorm._layers.accumulator import Accumulator
 from jaxnorm._tools import trees
-from jaxnorm._tools.statistics import collect as survey
+from jaxnorm._tools.statistics.collect import Accumulators, Stored
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEAD = 1e-2
-"""A variance below this share of epsilon leaves a normalized spread of under a tenth."""
+"""A variance below this fraction of epsilon leaves the output a standard deviation under 0.1."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Channels:
     Attributes:
         mean_gap: |batch mean - running mean|, in running standard deviations.
         std_ratio: The batch's standard deviation over the running one, both with epsilon. This and
-            the gap are NaN where there is nothing sound to compare.
+            the gap are NaN where a statistic is bad, or the batch has too few elements.
         dead: The channel is constant: its variance in the batch is at most epsilon / 100.
         bad_batch: The batch's statistics are not finite.
         bad_running: The running ones are not finite, or the variance is negative.
@@ -62,8 +63,8 @@ class Diagnosis:
         titles = "layer", "channels", "median gap", "max gap", "min ratio", "max ratio", "dead"
         rows: list[tuple[str, ...]] = [(*titles, "bad batch", "bad running")]
         for name, layer in self.layers.items():
-            _, median, largest = _range(layer.mean_gap.round(3))  # Less is only noise.
-            narrowest, _, widest = _range(layer.std_ratio)
+            _, median, largest = _min_median_max(layer.mean_gap.round(3))  # Hides rounding error.
+            narrowest, _, widest = _min_median_max(layer.std_ratio)
             figures = (f"{value:.3g}" for value in (median, largest, narrowest, widest))
             counts = (str(flags.sum()) for flags in _flags(layer).values())
             rows.append((name, str(layer.dead.size), *figures, *counts))
@@ -105,33 +106,33 @@ def _flags(layer: Channels) -> dict[str, np.ndarray]:
     return {"dead": layer.dead, "bad batch": layer.bad_batch, "bad running": layer.bad_running}
 
 
-def _range(values: np.ndarray) -> Any:
-    """The least, the median and the largest of the values that are numbers."""
+def _min_median_max(values: np.ndarray) -> np.ndarray:
+    """Ignores NaNs."""
     known = values[~np.isnan(values)]
-    return np.quantile(known, [0, 0.5, 1], method="higher") if known.size else [np.nan] * 3
+    return np.quantile(known, [0, 0.5, 1], method="higher") if known.size else np.full(3, np.nan)
 
 
-def compare(stored: survey.Stored, found: survey.Tallies) -> Diagnosis:
+def compare(stored: Stored, found: Accumulators) -> Diagnosis:
     return Diagnosis({trees.name(path): _channels(stored[path], found[path]) for path in found})
 
 
-def _channels(stored: Mapping[str, Any], tally: Tally) -> Channels:
-    mean, var, epsilon, pivot, shift, unit, spread, members = (
+def _channels(stored: Mapping[str, jax.Array], total: Accumulator) -> Channels:
+    mean, var, epsilon, pivot, shift, prescale, scaled_var, count = (
         np.asarray(value, np.complex128 if np.iscomplexobj(value) else np.float64)
-        for value in (stored["mean"], stored["var"], tally.settings.epsilon, *tally.summary)
+        for value in (stored["mean"], stored["var"], total.layer.epsilon, *total.moments)
     )
-    bad_batch = np.asarray(tally.spoiled) > 0
+    bad_batch = np.asarray(total.nonfinite_batches) > 0
     bad_running = ~(np.isfinite(mean) & np.isfinite(var) & (var >= 0))
-    sound, batch_var = ~bad_batch & ~bad_running, spread * unit**2
-    if np.any(tally.settings.unbiased):
-        batch_var *= members / np.maximum(members - 1, 1)
+    comparable, batch_var = ~bad_batch & ~bad_running, scaled_var * prescale**2
+    if np.any(total.layer.unbiased_variance):
+        batch_var *= count / np.maximum(count - 1, 1)
     with np.errstate(divide="ignore", invalid="ignore"):
         std = np.sqrt(var + epsilon)
         gap, ratio = abs(pivot + shift - mean) / std, np.sqrt(batch_var + epsilon) / std
     return Channels(
-        mean_gap=np.where(sound & (members > 0), gap, np.nan),
-        std_ratio=np.where(sound & (members > 1), ratio, np.nan),
-        dead=~bad_batch & (members > 1) & (batch_var <= _DEAD * epsilon),
+        mean_gap=np.where(comparable & (count > 0), gap, np.nan),
+        std_ratio=np.where(comparable & (count > 1), ratio, np.nan),
+        dead=~bad_batch & (count > 1) & (batch_var <= _DEAD * epsilon),
         bad_batch=bad_batch,
         bad_running=bad_running,
     )

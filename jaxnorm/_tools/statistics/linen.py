@@ -8,10 +8,11 @@ import flax.linen as nn
 import jax
 
 from jaxnorm._common import checks
-from jaxnorm._layers.accumulator import Tally
+from jaxnorm._layers import accumulator
+from jaxnorm._layers.accumulator import Accumulator
 from jaxnorm._linen.intercept import intercept
 from jaxnorm._tools.statistics import diagnosis, recalibration
-from jaxnorm._tools.statistics.collect import Observer, Stored, call_model, survey
+from jaxnorm._tools.statistics.collect import RunBatch, Stored, call_model, collect_statistics
 from jaxnorm._tools.trees import Path, name
 
 Variables = TypeVar("Variables", bound=Mapping[str, Any])
@@ -21,8 +22,8 @@ _Keys: TypeAlias = jax.Array | dict[str, jax.Array] | None
 def recalibrate(
     model: nn.Module,
     variables: Variables,
-    batches: Iterable[Any],
-    call: Callable[[Any, Any], Any] = call_model,
+    batches: Iterable[object],
+    call: Callable[[Any, Any], object] = call_model,
     *,
     rngs: _Keys = None,
     progress: bool = True,
@@ -31,7 +32,7 @@ def recalibrate(
 
     Every element counts alike, whatever the batches' sizes and masks. Each layer normalizes by its
     batch, whatever mode it is given, so call the model as for evaluation and dropout stays off.
-    Flax's own BatchNorm is served too. Frozen layers and channels with no data keep their values.
+    Flax's own BatchNorm works too. Frozen layers and channels with no data keep their values.
 
     Args:
         model: A linen module, which may be a bare layer.
@@ -50,9 +51,9 @@ def recalibrate(
         [5.5] [25.25]
     """
     with checks.error_context("recalibrate"):
-        stored, observe = _observer(model, variables, call, rngs)
-        found = survey(observe, stored, batches, progress)
-    for path, values in recalibration.settle(stored, found).items():
+        stored, run_batch = _prepare(model, variables, call, rngs)
+        found = collect_statistics(run_batch, stored, batches, progress)
+    for path, values in recalibration.new_statistics(stored, found).items():
         variables = _with_statistics(variables, path, values)
     return variables
 
@@ -60,8 +61,8 @@ def recalibrate(
 def diagnose(
     model: nn.Module,
     variables: Mapping[str, Any],
-    batch: Any,
-    call: Callable[[Any, Any], Any] = call_model,
+    batch: object,
+    call: Callable[[Any, Any], object] = call_model,
     *,
     rngs: _Keys = None,
 ) -> diagnosis.Diagnosis:
@@ -76,11 +77,12 @@ def diagnose(
         (model)         1           3        3          2          2     0          0            0
     """
     with checks.error_context("diagnose"):
-        stored, observe = _observer(model, variables, call, rngs)
-        return diagnosis.compare(stored, survey(observe, stored, [batch], False))
+        stored, run_batch = _prepare(model, variables, call, rngs)
+        return diagnosis.compare(stored, collect_statistics(run_batch, stored, [batch], False))
 
 
-def _layers(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
+def _layers(tree: object, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
+    """Each part of `batch_stats` that has a mean and a variance."""
     if isinstance(tree, Mapping):
         if all(key in tree and not isinstance(tree[key], Mapping) for key in ("mean", "var")):
             yield path, tree
@@ -88,8 +90,8 @@ def _layers(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any
             yield from _layers(branch, (*path, key))
 
 
-def _with_statistics(variables: Any, path: Path, values: Mapping[str, Any]) -> Any:
-    """Copies the containers on the way to one layer, and keeps their types and any metadata."""
+def _with_statistics(variables: Variables, path: Path, values: Mapping[str, object]) -> Variables:
+    """A copy with these values in one layer's batch statistics. Types and metadata are kept."""
 
     def replace(tree: Any, path: Path) -> Any:
         if path:
@@ -100,9 +102,9 @@ def _with_statistics(variables: Any, path: Path, values: Mapping[str, Any]) -> A
     return replace(variables, ("batch_stats", *path))
 
 
-def _observer(
-    model: nn.Module, variables: Any, call: Callable[[Any, Any], Any], rngs: _Keys
-) -> tuple[Stored, Observer]:
+def _prepare(
+    model: nn.Module, variables: Mapping[str, Any], call: Callable[..., object], rngs: _Keys
+) -> tuple[Stored, RunBatch]:
     if not isinstance(model, nn.Module) or not isinstance(variables, Mapping):
         raise checks.InputTypeError(
             f"it takes a linen module and its variables, but got {type(model).__name__} and "
@@ -117,9 +119,15 @@ def _observer(
     mutable = [collection for collection in variables if collection != "params"]
 
     @jax.jit
-    def run(variables: Any, rngs: _Keys, number: int, tallies: list[Tally], batch: Any) -> Any:
-        for path, tally in zip(stored, tallies, strict=True):
-            variables = _with_statistics(variables, path, {"tally": tally})
+    def run(
+        variables: Mapping[str, Any],
+        rngs: _Keys,
+        number: int,
+        accumulators: list[Accumulator],
+        batch: object,
+    ) -> list[Accumulator]:
+        for path, total in zip(stored, accumulators, strict=True):
+            variables = _with_statistics(variables, path, {accumulator.VARIABLE: total})
         rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
         with intercept():
             _, updates = model.apply(variables, batch, method=call, rngs=rngs, mutable=mutable)
@@ -128,8 +136,10 @@ def _observer(
             raise checks.InputError(
                 f"batch_stats has no entry for {', '.join(missing)}. Take those from model.init."
             )
-        return [layers[path]["tally"] for path in stored]
+        return [layers[path][accumulator.VARIABLE] for path in stored]
 
-    # Once, or NumPy arrays from a checkpoint would be copied for every batch.
+    # Transfer once. NumPy arrays from a checkpoint would otherwise be copied for every batch.
     variables, numbers = jax.device_put(variables), itertools.count()
-    return stored, lambda tallies, batch: run(variables, rngs, next(numbers), tallies, batch)
+    return stored, lambda accumulators, batch: run(
+        variables, rngs, next(numbers), accumulators, batch
+    )

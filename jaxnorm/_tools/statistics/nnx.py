@@ -8,28 +8,29 @@ import jax
 from flax import nnx
 
 from jaxnorm._common import checks
-from jaxnorm._layers.accumulator import Tally
-from jaxnorm._nnx import convert as _convert
+from jaxnorm._layers import accumulator
+from jaxnorm._layers.accumulator import Accumulator
+from jaxnorm._nnx import convert
 from jaxnorm._tools import trees
 from jaxnorm._tools.statistics import diagnosis, recalibration
-from jaxnorm._tools.statistics.collect import Observer, Stored, call_model, survey
+from jaxnorm._tools.statistics.collect import RunBatch, Stored, call_model, collect_statistics
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
 def recalibrate(
     model: Model,
-    batches: Iterable[Any],
-    call: Callable[[Model, Any], Any] = call_model,
+    batches: Iterable[object],
+    call: Callable[[Model, Any], object] = call_model,
     *,
     progress: bool = True,
 ) -> None:
     """Sets each batch norm's running statistics to those pooled over all the batches, in place.
 
     Every element counts alike, whatever the batches' sizes and masks. A copy of the model runs, in
-    `eval()` mode but with each layer normalizing by its batch. So nothing else changes, and on an
-    error nothing does. Flax's own BatchNorm is served too. Frozen layers and channels with no data
-    keep their values.
+    `eval()` mode but with each layer normalizing by its batch. So only the statistics change, and
+    after an error nothing has. Flax's own BatchNorm works too. Frozen layers and channels with no
+    data keep their values.
 
     Args:
         model: An NNX module, which may be a bare layer.
@@ -45,10 +46,10 @@ def recalibrate(
         [5.5] [25.25]
     """
     with checks.error_context("recalibrate"):
-        stored, observe = _observer(model, call)
-        found = survey(observe, stored, batches, progress)
+        stored, run_batch = _prepare(model, call)
+        found = collect_statistics(run_batch, stored, batches, progress)
     layers = _layers(model)
-    for path, values in recalibration.settle(stored, found).items():
+    for path, values in recalibration.new_statistics(stored, found).items():
         for name, value in values.items():
             if hasattr(layers[path], name):
                 getattr(layers[path], name).set_value(value)
@@ -57,7 +58,7 @@ def recalibrate(
 
 
 def diagnose(
-    model: Model, batch: Any, call: Callable[[Model, Any], Any] = call_model
+    model: Model, batch: object, call: Callable[[Model, Any], object] = call_model
 ) -> diagnosis.Diagnosis:
     """Compares each batch norm's running statistics with those of one batch, and changes nothing.
 
@@ -69,20 +70,20 @@ def diagnose(
         (model)         1           3        3          2          2     0          0            0
     """
     with checks.error_context("diagnose"):
-        stored, observe = _observer(model, call)
-        return diagnosis.compare(stored, survey(observe, stored, [batch], False))
+        stored, run_batch = _prepare(model, call)
+        return diagnosis.compare(stored, collect_statistics(run_batch, stored, [batch], False))
 
 
-def _layers(model: Any) -> dict[trees.Path, Any]:
+def _layers(model: nnx.Module) -> dict[trees.Path, nnx.BatchNorm]:
     return {
         path: module
-        for path, module in _convert.modules(model).items()
+        for path, module in convert.modules(model).items()
         if isinstance(module, nnx.BatchNorm) and hasattr(module, "mean")
     }
 
 
-def _warn_of_linen(model: Any) -> None:
-    for path, module in _convert.modules(model).items():
+def _warn_of_linen(model: nnx.Module) -> None:
+    for path, module in convert.modules(model).items():
         if isinstance(module, nnx.bridge.ToNNX) and nnx.state(module, nnx.BatchStat, graph=True):
             warnings.warn(
                 f"The linen layers in {trees.name(path)} are left out. The functions for linen "
@@ -91,10 +92,10 @@ def _warn_of_linen(model: Any) -> None:
             )
 
 
-def _observer(model: Any, call: Callable[[Any, Any], Any]) -> tuple[Stored, Observer]:
+def _prepare(model: Model, call: Callable[[Model, object], object]) -> tuple[Stored, RunBatch]:
     _warn_of_linen(model)
-    copy = _convert.convert(model)
-    for module in _convert.modules(copy).values():
+    copy = convert.convert(model)
+    for module in convert.modules(copy).values():
         module.eval()
     stored: Stored = {
         path: {
@@ -108,20 +109,23 @@ def _observer(model: Any, call: Callable[[Any, Any], Any]) -> tuple[Stored, Obse
     keys, rest = nnx.split_state(state, nnx.RngState, ...)
 
     @jax.jit
-    def run(keys: Any, rest: Any, tallies: list[Tally], batch: Any) -> Any:
+    def run(
+        keys: nnx.State, rest: nnx.State, accumulators: list[Accumulator], batch: object
+    ) -> tuple[list[Accumulator], nnx.State]:
         model = nnx.merge(graph, keys, rest, copy=True)
         layers = _layers(model)
-        # Layers that share their statistics share a tally.
+        # Layers that share their statistics share an accumulator.
         shared: dict[int, nnx.Variable] = {}
-        for path, tally in zip(stored, tallies, strict=True):
-            layers[path].tally = shared.setdefault(id(layers[path].mean), nnx.BatchStat(tally))
+        for path, total in zip(stored, accumulators, strict=True):
+            variable = shared.setdefault(id(layers[path].mean), nnx.BatchStat(total))
+            setattr(layers[path], accumulator.VARIABLE, variable)
         call(model, batch)
-        tallies = [layers[path].tally.get_value() for path in stored]
-        return tallies, nnx.state(model, nnx.RngState, graph=True)
+        accumulators = [getattr(layers[path], accumulator.VARIABLE).get_value() for path in stored]
+        return accumulators, nnx.state(model, nnx.RngState, graph=True)
 
-    def observe(tallies: list[Tally], batch: Any) -> list[Tally]:
+    def run_batch(accumulators: list[Accumulator], batch: object) -> list[Accumulator]:
         nonlocal keys
-        tallies, keys = run(keys, rest, tallies, batch)
-        return tallies
+        accumulators, keys = run(keys, rest, accumulators, batch)
+        return accumulators
 
-    return stored, observe
+    return stored, run_batch

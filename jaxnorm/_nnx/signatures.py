@@ -1,12 +1,12 @@
-"""The keywords that our constructors hand on, listed for editors and type checkers.
+"""The types of the constructors' `**keywords`, for editors and type checkers.
 
-Their defaults are Flax's, and stay in its signatures.
+The defaults are not repeated here. They come from Flax's signatures and from `BatchOptions`.
 """
 
 import collections
 import inspect
 from collections.abc import Mapping
-from typing import Any, TypedDict, TypeVar, get_args
+from typing import TypedDict, TypeVar, get_args
 
 from flax import nnx
 from flax.typing import PromoteDtypeFn
@@ -14,19 +14,19 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxnorm._common.checks import Axes, AxisName, Groups
-from jaxnorm._functions.activation import ActivationLike
-from jaxnorm._functions.renormalization import Limits
+from jaxnorm._layers.settings import ActivationLike, BatchOptions, Limits
 from jaxnorm._maths.problem import Implementation
 
 _Layer = TypeVar("_Layer", bound=type)
 
 
 def spelled_out(layer: _Layer) -> _Layer:
-    """Replaces `**keywords` in the signature that `help` and notebooks show, defaults included."""
+    """Expands `**keywords`, with their defaults, in the signature that `help` shows."""
     constructor, *inherited = (
         vars(kind)["__init__"] for kind in layer.__mro__ if "__init__" in vars(kind)
     )
-    known = collections.ChainMap(*(dict(inspect.signature(init).parameters) for init in inherited))
+    signatures = map(inspect.signature, (*inherited, BatchOptions))
+    known = collections.ChainMap(*(dict(other.parameters) for other in signatures))
     signature = inspect.signature(constructor)
     *named, rest = signature.parameters.values()
     (keywords,) = get_args(rest.annotation)
@@ -38,20 +38,20 @@ def spelled_out(layer: _Layer) -> _Layer:
     return layer
 
 
-class _Any(TypedDict, total=False):
+class _Common(TypedDict, total=False):
     epsilon: float
     dtype: DTypeLike | None
     param_dtype: DTypeLike
 
 
-class _Scaled(_Any, total=False):
+class _Scaled(_Common, total=False):
     use_scale: bool
     promote_dtype: PromoteDtypeFn
 
 
 class _OfActivations(_Scaled, total=False):
     scale_init: Initializer
-    scale_metadata: Mapping[str, Any]
+    scale_metadata: Mapping[str, object]
     axis_name: AxisName
     axis_index_groups: Groups
     use_fast_variance: bool
@@ -63,7 +63,7 @@ class _OfActivations(_Scaled, total=False):
 class _Biased(_OfActivations, total=False):
     use_bias: bool
     bias_init: Initializer
-    bias_metadata: Mapping[str, Any]
+    bias_metadata: Mapping[str, object]
 
 
 class RMSNorm(_OfActivations, total=False):
@@ -87,9 +87,7 @@ class BatchNorm(_Biased, total=False):
     use_running_average: bool | None
     axis: int
     momentum: float | None
-
-
-class BatchNormSubclass(BatchNorm, total=False):
+    # The fields of `BatchOptions`, as `Unpack` takes only a TypedDict.
     unbiased_variance: bool
     debias: bool
     virtual_batch_size: int | None
@@ -105,7 +103,7 @@ class WeightNorm(_Scaled, total=False):
     variable_filter: nnx.filterlib.Filter
 
 
-class SpectralNorm(_Any, total=False):
+class SpectralNorm(_Common, total=False):
     n_steps: int
     error_on_non_matrix: bool
     update_stats: bool
