@@ -95,14 +95,12 @@ def spectral_norm(
     )
     sigma = (left @ scaled @ right.conj().T)[0, 0]
     nonzero = sigma != 0
-    normalized = jnp.where(nonzero, scaled / jnp.where(nonzero, sigma, 1), matrix).reshape(
-        kernel.shape
-    )
+    normalized = jnp.where(nonzero, scaled / jnp.where(nonzero, sigma, 1), matrix)
     # A zero or non-finite kernel has no singular vector, so it keeps the old u.
     next_u = jnp.where(jnp.isfinite(sigma) & (nonzero | is_bias), right, u.astype(wide))
     stored = wide if jnp.iscomplexobj(kernel) else u.dtype
     return (
-        normalized.astype(settings.output_dtype(kernel, u)),
+        normalized.reshape(kernel.shape).astype(settings.output_dtype(kernel, u)),
         next_u.astype(stored),
         (sigma * magnitude).astype(stored),
     )

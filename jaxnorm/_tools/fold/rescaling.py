@@ -34,7 +34,7 @@ def find_rescalings(node: Node, wanted: Rescaling, free: Container[Node]) -> dic
         kind = "the result of " + node.primitive if node.primitive else "an array"
         raise NotFoldable(f"{kind} before it is also used elsewhere")
     dtype = node.aval.dtype
-    # Rounding to anything narrower is quantization, which depends on the scale.
+    # A cast to integers or to 8 bits is quantization, whose result depends on the scale.
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise NotFoldable(f"its input passes through {dtype}")
     channels, limit = wanted.channels, min(wanted.limit, float(jnp.finfo(dtype).max))

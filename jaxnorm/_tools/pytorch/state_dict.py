@@ -154,7 +154,7 @@ def _read_layer(
             continue
         if key in state:
             value = to_numpy(repr(key), state[key])
-        elif name == "count":  # As in PyTorch, the layer keeps its own.
+        elif name == "count":  # PyTorch too keeps the layer's count if the key is missing.
             value = np.array(0 if isinstance(old, jax.ShapeDtypeStruct) else old)
         else:
             near = [other for other in state if str(other).endswith(f".{key}")]

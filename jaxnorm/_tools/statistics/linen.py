@@ -140,6 +140,8 @@ def _prepare(
 
     # Transfer once. NumPy arrays from a checkpoint would otherwise be copied for every batch.
     variables, numbers = jax.device_put(variables), itertools.count()
-    return stored, lambda accumulators, batch: run(
-        variables, rngs, next(numbers), accumulators, batch
-    )
+
+    def run_batch(accumulators: list[Accumulator], batch: object) -> list[Accumulator]:
+        return run(variables, rngs, next(numbers), accumulators, batch)
+
+    return stored, run_batch
