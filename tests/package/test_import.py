@@ -8,9 +8,11 @@ import pytest
 
 import jaxnorm
 from tests.helpers.support import ROOT, run_python
+from tests.package.test_architecture import FILES, imports_of
 
 ON_DEMAND = (
     "jaxnorm.nnx",
+    "jaxnorm._nnx",
     "jaxnorm.testing",
     "jaxnorm._backends.numba.kernels",
     "jaxnorm._backends.mosaic.call",
@@ -30,6 +32,8 @@ def test_importing_adds_no_library_to_those_of_linen():
     light = {"jaxnorm", *sys.stdlib_module_names}
     assert [name for name in added if name.partition(".")[0] not in light] == []
     assert [name for name in added if name.startswith(ON_DEMAND)] == []
+    modules = {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in FILES}
+    assert set(ON_DEMAND) <= modules
 
 
 @pytest.mark.parametrize("statement", ["import jaxnorm.nnx", "jaxnorm.nnx"])
@@ -57,8 +61,7 @@ def test_the_version_is_the_changelogs_latest():
 
 
 def imported_by(folder):
-    text = "".join(path.read_text("utf-8") for path in (ROOT / folder).rglob("*.py"))
-    return set(re.findall(r"^\s*(?:from|import) ([\w.]+)", text, re.M))
+    return {name for file in FILES if file.is_relative_to(folder) for name in imports_of(file)}
 
 
 def test_the_gradient_checker_shares_no_code_with_what_it_checks():

@@ -22,6 +22,7 @@ import jaxnorm
 
 rngs, x = nnx.Rngs(0), jax.numpy.ones((4, 8))
 norm = jaxnorm.nnx.BatchNorm(8, momentum=None, epsilon=1e-3, activation="relu", rngs=rngs)
+norm.frozen = norm.debias
 y: jax.Array = norm(x, renorm_limits=(x.max(), 5.0))
 jaxnorm.nnx.GroupNorm(8, 2, dtype="bfloat16", feature_axis=1, rngs=rngs)
 jaxnorm.nnx.ConvBatchNorm(3, 8, (3, 3), debias=True, use_bias=False, rngs=rngs)
@@ -60,6 +61,8 @@ def test_nnx_constructors_declare_flaxs_arguments_and_ours(nnx, kind):
     ours, theirs = declared(getattr(jaxnorm.nnx, name)), declared(getattr(nnx, name))
     assert set(ours) == set(theirs) | added
     assert ours["epsilon"] == theirs["epsilon"]
+    linen = declared(getattr(jaxnorm, name))
+    assert {name: ours[name] for name in added} == {name: linen[name] for name in added}
 
 
 @pytest.mark.parametrize("name", ["ConditionalBatchNorm", "ConvBatchNorm"])
