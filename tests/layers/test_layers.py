@@ -131,7 +131,7 @@ def test_frozen_ignores_the_mode(build):
 def test_fixed_parameters(build, evaluate):
     layer = build("BatchNorm", X, use_running_average=evaluate, fixed_parameters=True)
     dparams, dx = layer.grad(lambda y: jnp.sum(y**3), X)
-    assert not any(leaf.any() for leaf in jax.tree.leaves(dparams))
+    assert {name: leaf.any() for name, leaf in dparams.items()} == {"scale": False, "bias": False}
     assert dx.any()
 
 
@@ -296,7 +296,7 @@ def test_fixed_parameters_leave_soft_labels_their_gradient(build):
     (dparams, dlabels), (_, expected) = gradients(fixed_parameters=True), gradients()
     assert expected.all()
     assert_close(dlabels, expected)
-    assert not any(leaf.any() for leaf in jax.tree.leaves(dparams))
+    assert {name: leaf.any() for name, leaf in dparams.items()} == {"scale": False, "bias": False}
 
 
 @pytest.mark.parametrize("evaluate", [False, True])

@@ -1,10 +1,14 @@
 """Variables that an earlier release stored load whole, and train on as they did there."""
 
+import pickle
+
 import chex
 import jax
+import numpy as np
 import pytest
 from flax import serialization
 
+import jaxnorm
 from tests.helpers import stored
 from tests.helpers.support import ROOT, assert_close
 
@@ -17,3 +21,15 @@ def test_variables_of_0_1_0(api, case, lenient):
     assert_close((y, after), (record["y"], record["after"]))
     fresh = jax.eval_shape(lambda: stored.step(api, case)[1])
     chex.assert_trees_all_equal_shapes_and_dtypes(fresh, after, record["variables"])
+
+
+@pytest.mark.parametrize(("name", "module"), [("BatchNorm", "batch"), ("LayerNorm", "norms")])
+def test_an_nnx_layer_pickled_by_0_1_0(nnx, name, module):
+    layer = getattr(jaxnorm.nnx, name)(4, activation="relu", rngs=nnx.Rngs(0))
+    # In protocol 2 a class's module is a line of text.
+    new = pickle.dumps(layer, 2)
+    old = new.replace(f"jaxnorm._nnx.{module}".encode(), f"jaxnorm.nnx._{module}".encode())
+    assert old != new
+    for loaded in map(pickle.loads, (old, new)):
+        assert type(loaded) is type(layer)
+        np.testing.assert_array_equal(loaded(stored.X), layer(stored.X))

@@ -74,11 +74,12 @@ def test_nnx_agrees_with_flax_and_leaves_the_kernel_alone(nnx, name, lenient):
     gradients = nnx.grad(lambda layer: jnp.sin(layer(X)).sum())(nnx.clone(ours))
     assert_close(nnx.jit(lambda layer: layer(X))(ours), theirs(X), 1e-5)
     np.testing.assert_array_equal(ours.layer_instance.kernel[...], kernel)
-    assert all(leaf.any() for leaf in jax.tree.leaves(gradients))
+    nonzero = [bool(leaf.any()) for leaf in jax.tree.leaves(gradients)]
+    assert nonzero == [True] * (3 if name == "WeightNorm" else 2)
     assert ("scales" in gradients) == (name == "WeightNorm")
-    assert_close(
-        *(jax.tree.leaves(nnx.state(layer, nnx.BatchStat)) for layer in (ours, theirs)), 1e-5
-    )
+    found, expected = (jax.tree.leaves(nnx.state(layer, nnx.BatchStat)) for layer in (ours, theirs))
+    assert len(found) == (0 if name == "WeightNorm" else 2)
+    assert_close(found, expected, 1e-5)
 
 
 def test_nnx_wrappers_share_the_inner_layers_state(nnx):

@@ -27,8 +27,8 @@ def test_the_function(axes):
     options = {"feature_axes": axes, "epsilon": 0.25, "zero_centered_scale": True}
     folded = jaxnorm.fold_batch_norm(kernel, mean, var, scale, bias, kernel_bias=own, **options)
     factor = (1 + scale.astype(float)) / np.sqrt(var.astype(float) + 0.25)
-    spread = np.expand_dims(factor, tuple({0, 1, 2} - set(axes)))
-    assert_close(folded, (kernel * spread, (own - mean) * factor + bias))
+    factors = np.expand_dims(factor, tuple({0, 1, 2} - set(axes)))
+    assert_close(folded, (kernel * factors, (own - mean) * factor + bias))
 
 
 def test_the_function_rounds_once_and_names_a_wrong_shape():
@@ -291,6 +291,7 @@ def test_a_folded_linen_model_is_a_module_like_any_other():
     assert_close(folded.apply(new, X[:1], method=Block.encode), expected + 1)
     blank = jax.eval_shape(folded.init, jax.random.key(0), X)
     assert jax.tree.structure(blank) == jax.tree.structure(core.unfreeze(new))
+    assert "rsqrt" in jax.jit(Block().apply).lower(variables, X).compile().as_text()
     assert "rsqrt" not in jax.jit(folded.apply).lower(new, X).compile().as_text()
     with pytest.raises(ValueError, match="BatchNorm at BatchNorm_0: this batch norm was folded"):
         folded.apply(new, X, train=True, mutable=["batch_stats"])

@@ -267,7 +267,8 @@ def test_a_batch_with_targets_is_answered_with_the_call_that_works(api, batch, p
         with pytest.raises(TypeError) as caught:
             function(*held, data)
         assert advice in str(caught.value)
-    assert library.diagnose(*held, batch, call=lambda model, batch: model(batch[part])).layers
+    found = library.diagnose(*held, batch, call=lambda model, batch: model(batch[part])).layers
+    assert list(found) == ["layers_0" if api == "linen" else "layers/1"]
 
 
 def test_a_model_that_takes_a_tuple_is_given_it():
