@@ -1,5 +1,7 @@
 """The layers for Flax NNX."""
 
+import sys
+
 import jax
 
 try:
@@ -11,13 +13,13 @@ except (ImportError, AttributeError) as error:
         'clone: pip install ".[nnx]". The linen layers and the functions work without it.'
     ) from error
 
-from jaxnorm.nnx._batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
-from jaxnorm.nnx._convert import convert
-from jaxnorm.nnx._fold import FoldedBatchNorm, fold
-from jaxnorm.nnx._norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from jaxnorm.nnx._pytorch import from_torch, load_torch
-from jaxnorm.nnx._statistics import diagnose, recalibrate
-from jaxnorm.nnx._weights import SpectralNorm, WeightNorm
+from jaxnorm._nnx.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
+from jaxnorm._nnx.convert import convert
+from jaxnorm._nnx.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._nnx.weights import SpectralNorm, WeightNorm
+from jaxnorm._tools.fold.nnx import FoldedBatchNorm, fold
+from jaxnorm._tools.pytorch.nnx import from_torch, load_torch
+from jaxnorm._tools.statistics.nnx import diagnose, recalibrate
 
 __all__ = [
     "BatchNorm",
@@ -37,3 +39,9 @@ __all__ = [
     "load_torch",
     "recalibrate",
 ]
+
+# Pickles from release 0.1.0 name the classes by the modules that held them then.
+sys.modules.update(
+    (f"{__name__}.{old}", sys.modules[__name__])
+    for old in ("_batch", "_fold", "_norms", "_weights")
+)
