@@ -70,7 +70,7 @@ def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementat
         return "xla", "x is empty"
     if named == "xla":
         return "xla", "asked for"
-    kernels = _mosaic_obstacle if named == "mosaic" else _numba_obstacle
+    kernels = _why_not_mosaic if named == "mosaic" else _numba_obstacle
     if program.exported:
         reason: str | None = "an exported program must run without jaxnorm"
     else:
@@ -94,7 +94,7 @@ def _numba_obstacle(request: Pass, avals: Arrays, program: Program) -> str | Non
     return numba.obstacle(request, avals)
 
 
-def _mosaic_obstacle(request: Pass, avals: Arrays, program: Program) -> str | None:
+def _why_not_mosaic(request: Pass, avals: Arrays, program: Program) -> str | None:
     """Never asked by default: no GPU has yet shown these kernels to be right and faster."""
     if program.platform != MOSAIC_PLATFORM:
         return "the Mosaic kernels run on an NVIDIA GPU only"
@@ -103,4 +103,4 @@ def _mosaic_obstacle(request: Pass, avals: Arrays, program: Program) -> str | No
             "the program is partitioned automatically, and a kernel would gather x. Use shard_map "
             "or an explicit mesh"
         )
-    return mosaic.obstacle(request, avals)
+    return mosaic.unsupported_reason(request, avals)

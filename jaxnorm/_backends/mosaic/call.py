@@ -1,10 +1,9 @@
-"""Calls the kernels: buffers of rank 3 go in, and arrays shaped as XLA's would be come out."""
+"""Reshapes a pass's arrays to the kernels' buffers of rank 3, and their results back."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jaxnorm._backends.mosaic import columns, rows
 from jaxnorm._backends.mosaic import plan as plans
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
+from jaxnorm._backends.mosaic.tiles import Tree
 from jaxnorm._maths.problem import Arrays, Pass
 
 _ELEMENTWISE = ("y", "dx", "dresidual")
@@ -26,20 +26,20 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
 
 
 def _along_rows(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
-    kinds = xla.result_types(request, arrays)
-    gradients = kinds.dscale, kinds.dbias
+    types = xla.result_types(request, arrays)
+    gradients = types.dscale, types.dbias
     dscale, dbias = jax.tree.map(lambda _: _partial_sums(plan), gradients)
-    kinds = kinds._replace(dscale=None, dbias=None)
-    buffers = _result_buffers(plan, kinds)._replace(dscale=dscale, dbias=dbias)
+    types = types._replace(dscale=None, dbias=None)
+    buffers = _result_buffers(plan, types)._replace(dscale=dscale, dbias=dbias)
     results = rows.run(request, plan, _buffers(plan, arrays.x, arrays), buffers)
 
-    def finish(partial: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
+    def finish(partial: jax.Array, expected: jax.ShapeDtypeStruct) -> jax.Array:
         return xla.sum_to(
-            _unflatten(plan, arrays.x, partial), kind.shape, xla.Compilation()
-        ).astype(kind.dtype)
+            _sum_blocks(plan, arrays.x, partial), expected.shape, xla.Compilation()
+        ).astype(expected.dtype)
 
     dscale, dbias = jax.tree.map(finish, (results.dscale, results.dbias), gradients)
-    results = _reshape(results._replace(dscale=None, dbias=None), kinds)
+    results = _reshape(results._replace(dscale=None, dbias=None), types)
     return results._replace(dscale=dscale, dbias=dbias)
 
 
@@ -51,35 +51,35 @@ class _KernelSums(xla.Compilation):
     plan: Plan
 
     def sums(
-        self, terms: Callable[..., Any], arrays: Arrays, axes: Sequence[int], apart: bool = False
-    ) -> Any:
+        self, terms: Callable[..., Tree], arrays: Arrays, axes: Sequence[int], apart: bool = False
+    ) -> Tree:
         inputs = _buffers(self.plan, arrays.x, arrays)
         buffers = jax.tree.map(
             lambda _: _partial_sums(self.plan), jax.eval_shape(functools.partial(terms, xp), arrays)
         )
         return jax.tree.map(
-            lambda partial: _unflatten(self.plan, arrays.x, partial).sum(axes, keepdims=True),
-            columns.gather(self.request, self.plan, terms, inputs, buffers),
+            lambda partial: _sum_blocks(self.plan, arrays.x, partial).sum(axes, keepdims=True),
+            columns.reduce(self.request, self.plan, terms, inputs, buffers),
         )
 
 
 def _down_columns(request: Pass, plan: Plan, arrays: Arrays) -> Arrays:
     written = tuple(name for name in request.wanted if name in _ELEMENTWISE)
-    kinds = xla.result_types(dataclasses.replace(request, wanted=written), arrays)
+    types = xla.result_types(dataclasses.replace(request, wanted=written), arrays)
     ready, results = xla.reduce_phase(
         request, arrays, _KernelSums("accelerator", False, request=request, plan=plan)
     )
     if written:
-        buffers = _result_buffers(plan, kinds)
+        buffers = _result_buffers(plan, types)
         found = _reshape(
-            columns.emit(request, plan, _buffers(plan, arrays.x, ready), buffers), kinds
+            columns.apply(request, plan, _buffers(plan, arrays.x, ready), buffers), types
         )
         results = results._replace(**{name: getattr(found, name) for name in written})
     return request.select(results)
 
 
 def _buffers(plan: Plan, x: jax.Array, arrays: Arrays) -> Arrays:
-    """Each run of axes becomes one axis: of length 1, or as long as x's."""
+    """Merges each run of axes into one, which has length 1 or is broadcast to x's length."""
 
     def buffer(array: jax.Array) -> jax.Array:
         pairs = zip(*map(plan.view.runs, (array.shape or (1,) * x.ndim, x.shape)), strict=True)
@@ -90,26 +90,26 @@ def _buffers(plan: Plan, x: jax.Array, arrays: Arrays) -> Arrays:
     return jax.tree.map(buffer, arrays)
 
 
-def _result_buffers(plan: Plan, kinds: Arrays) -> Arrays:
+def _result_buffers(plan: Plan, types: Arrays) -> Arrays:
     return jax.tree.map(
-        lambda kind: jax.ShapeDtypeStruct(
-            [math.prod(run) for run in plan.view.runs(kind.shape)], kind.dtype
+        lambda expected: jax.ShapeDtypeStruct(
+            [math.prod(run) for run in plan.view.runs(expected.shape)], expected.dtype
         ),
-        kinds,
+        types,
     )
 
 
-def _reshape(buffers: Arrays, kinds: Arrays) -> Arrays:
-    return jax.tree.map(lambda buffer, kind: buffer.reshape(kind.shape), buffers, kinds)
+def _reshape(buffers: Arrays, types: Arrays) -> Arrays:
+    return jax.tree.map(lambda buffer, expected: buffer.reshape(expected.shape), buffers, types)
 
 
 def _partial_sums(plan: Plan) -> jax.ShapeDtypeStruct:
-    shape = plan.view.swap((plan.slabs, plan.rows.blocks, plan.columns.size))
+    shape = plan.view.swap((plan.planes, plan.rows.blocks, plan.columns.size))
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _unflatten(plan: Plan, x: jax.Array, partial: jax.Array) -> jax.Array:
+def _sum_blocks(plan: Plan, x: jax.Array, partial: jax.Array) -> jax.Array:
     """Adds up the blocks' sums, and brings them to the rank of x."""
-    slabs, down, across = plan.view.swap(plan.view.runs(x.shape))
-    shape = sum(plan.view.swap((slabs, (1,) * len(down), across)), ())
+    planes, down, across = plan.view.swap(plan.view.runs(x.shape))
+    shape = sum(plan.view.swap((planes, (1,) * len(down), across)), ())
     return partial.sum(0 if plan.view.interleaved else 1).reshape(shape)

@@ -1,4 +1,4 @@
-"""The namespace that the shared formulas use in a kernel, from what Mosaic GPU can lower."""
+"""`xp` for the shared formulas, built from the operations that Mosaic GPU can lower."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from jaxnorm._common import elementwise
 
 
 def _expm1(value: jax.Array) -> jax.Array:
-    """Accurate up to 0, which is as far as elu needs it."""
+    """Accurate for values up to 0, the only ones that elu passes."""
     half = jnp.tanh(value / 2)
     return 2 * half / (1 - half)
 

@@ -1,17 +1,15 @@
-"""What both kinds of kernel do with a tile."""
-
-from typing import Any
+"""Steps that the rows kernels and the columns kernels share."""
 
 import jax
 
 from jaxnorm._backends.mosaic.elementwise import xp
-from jaxnorm._backends.mosaic.tiles import DOWN, Tile
+from jaxnorm._backends.mosaic.tiles import DOWN, Tile, Tree
 from jaxnorm._maths import formulas
 from jaxnorm._maths.formulas import Pulled
 from jaxnorm._maths.problem import Arrays, DxCoefficients
 
 
-def emit_gradients(
+def store_gradients(
     tile: Tile, results: Arrays, arrays: Arrays, pulled: Pulled, coefficients: DxCoefficients | None
 ) -> None:
     if results.dx is not None:
@@ -20,15 +18,15 @@ def emit_gradients(
     tile.store(results.dresidual, pulled.dz)
 
 
-def zeros(tile: Tile, buffers: Any) -> Any:
+def zeros(tile: Tile, buffers: Tree) -> Tree:
     return jax.tree.map(lambda _: tile.full(0), buffers)
 
 
-def add_rows(tile: Tile, totals: Any, terms: Any) -> Any:
-    """Adds those of the terms that have a total, but for rows that have been counted before."""
-    fresh = tile.fresh(DOWN)
+def accumulate(tile: Tile, totals: Tree, terms: Tree) -> Tree:
+    """Adds each term to its total, if it has one, skipping rows that the previous tile covered."""
+    unseen = tile.unseen(DOWN)
     return jax.tree.map(
-        lambda total, term: None if total is None else total + formulas.keep(xp, fresh, term),
+        lambda total, term: None if total is None else total + formulas.keep(xp, unseen, term),
         totals,
         terms,
         is_leaf=lambda total: total is None,

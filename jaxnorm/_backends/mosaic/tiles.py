@@ -6,8 +6,8 @@ Every buffer has rank 3, and broadcasts against the plan's view of x.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxnorm._backends.mosaic.plan import THREADS, Cut, Plan
-from jaxnorm._maths.namespace import Operand
+from jaxnorm._backends.mosaic.plan import THREADS, AxisTiling, Plan
 from jaxnorm._maths.problem import Arrays
 
 DOWN, ACROSS = 0, 1
 _WARP = 32
 
+Index: TypeAlias = int | jax.Array
+_Selection: TypeAlias = Index | slice | pl.Slice
+Tree = TypeVar("Tree")
+"""A pytree whose structure a function keeps, though its leaves may turn from refs into arrays."""
+
 
 @functools.cache
 def _layout(threads: tuple[int, int], vector: int) -> Any:
-    """Neighbouring threads hold neighbouring vectors of a row, so that their loads coalesce."""
+    """Which thread holds which element of a tile.
+
+    Neighbouring threads hold neighbouring vectors of a row, so that their loads coalesce.
+    """
     down, across = threads
     lanes_across = min(across, _WARP)
     lanes_down = min(down, _WARP // lanes_across)
     spare_lanes = _WARP // (lanes_down * lanes_across)
     spare_warps = THREADS // (down * across * spare_lanes)
 
-    def repeated(times: int) -> tuple[Any, ...]:
+    def repeated(times: int) -> tuple[plgpu.Replicated, ...]:
         return (plgpu.Replicated(times),) if times > 1 else ()
 
     tiles = (down, across * vector), (lanes_down, lanes_across * vector), (vector,)
@@ -49,12 +56,12 @@ def _layout(threads: tuple[int, int], vector: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """A place in x. Each pair is (down, across)."""
+    """The position of one tile of x, and of the block that owns it. Pairs are (down, across)."""
 
     plan: Plan
-    slab: Operand
-    block: tuple[Operand, Operand]
-    index: tuple[Operand, Operand] = (0, 0)
+    plane: Index
+    block: tuple[Index, Index]
+    index: tuple[Index, Index] = (0, 0)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,108 +71,117 @@ class Tile:
     def layout(self) -> Any:
         return _layout(self.plan.threads, self.plan.vector)
 
-    def _cut(self, axis: int) -> Cut:
+    def _tiling(self, axis: int) -> AxisTiling:
         return self.plan.columns if axis == ACROSS else self.plan.rows
 
-    def at(self, axis: int, index: Operand) -> "Tile":
+    def at(self, axis: int, index: Index) -> "Tile":
         down, across = self.index
         return dataclasses.replace(self, index=(down, index) if axis == ACROSS else (index, across))
 
-    def loop(self, axis: int, step: Callable[["Tile", Any], Any], state: Any = None) -> Any:
+    def loop(self, axis: int, step: Callable[["Tile", Tree], Tree], state: Tree) -> Tree:
         """Runs `state = step(tile, state)` over the block's tiles along an axis."""
-        cut, block = self._cut(axis), self.block[axis]
-        first = block * cut.steps
-        count: Operand = cut.steps
-        if cut.blocks * cut.steps != cut.tiles:
-            count = jnp.where(block == cut.blocks - 1, cut.tiles - first, count)
+        tiling, block = self._tiling(axis), self.block[axis]
+        first = block * tiling.tiles_per_block
+        count: Index = tiling.tiles_per_block
+        if tiling.blocks * tiling.tiles_per_block != tiling.tiles:
+            count = jnp.where(block == tiling.blocks - 1, tiling.tiles - first, count)
         if isinstance(count, int) and count == 1:
             return step(self.at(axis, first), state)
         return lax.fori_loop(
             0, count, lambda index, state: step(self.at(axis, first + index), state), state
         )
 
-    def _start(self, axis: int) -> Operand:
-        cut, start = self._cut(axis), self.index[axis] * self.shape[axis]
-        if not cut.overlaps:
+    def _start(self, axis: int) -> Index:
+        tiling, start = self._tiling(axis), self.index[axis] * self.shape[axis]
+        if not tiling.overlaps:
             return start
-        return (min if isinstance(start, int) else jnp.minimum)(start, cut.size - cut.tile)
+        return (min if isinstance(start, int) else jnp.minimum)(start, tiling.size - tiling.tile)
 
-    def _span(self, axis: int) -> Any:
+    def _slice(self, axis: int) -> slice | pl.Slice:
         return pl.ds(self._start(axis), self.shape[axis])
 
-    def fresh(self, axis: int) -> Operand:
-        """Where the tile does not overlap the one before it, or `None` for everywhere."""
+    def unseen(self, axis: int) -> jax.Array | None:
+        """A mask of the elements that the previous tile did not cover, or `None` if that is all."""
         repeated = self.index[axis] * self.shape[axis] - self._start(axis)
-        if not self._cut(axis).overlaps or (isinstance(repeated, int) and repeated == 0):
+        if not self._tiling(axis).overlaps or (isinstance(repeated, int) and repeated == 0):
             return None
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout) >= repeated
 
-    def spread(self, values: Any, along: int) -> Any:
+    def broadcast(self, values: Tree, along: int) -> Tree:
         """Repeats each vector of a tree along an axis of the tile."""
 
-        def spread(value: jax.Array) -> jax.Array:
+        def broadcast(value: jax.Array) -> jax.Array:
             value = plgpu.layout_cast(value, self.layout.reduce(along))
             return plgpu.layout_cast(
                 lax.broadcast_in_dim(value, self.shape, (1 - along,)), self.layout
             )
 
-        return jax.tree.map(spread, values)
+        return jax.tree.map(broadcast, values)
 
-    def full(self, value: Operand) -> jax.Array:
+    def full(self, value: float | jax.Array) -> jax.Array:
         return plgpu.layout_cast(jnp.full(self.shape, value, jnp.float32), self.layout)
 
-    def load(self, buffers: Any) -> Any:
+    def load(self, buffers: Tree) -> Tree:
         """The tile of each buffer of a tree, in float32, or boolean for a mask."""
 
-        def load(buffer: Any) -> jax.Array:
-            slabs, *sizes = self.plan.view.swap(buffer.shape)
-            spans = [self._span(axis) if sizes[axis] > 1 else 0 for axis in (DOWN, ACROSS)]
-            index = self.plan.view.swap((self.slab if slabs > 1 else 0, *spans))
+        def load(buffer: jax.Ref) -> jax.Array:
+            planes, *sizes = self.plan.view.swap(buffer.shape)
+            slices = [self._slice(axis) if sizes[axis] > 1 else 0 for axis in (DOWN, ACROSS)]
+            index = self.plan.view.swap((self.plane if planes > 1 else 0, *slices))
             repeats = [axis for axis in (DOWN, ACROSS) if sizes[axis] == 1]
             if len(repeats) == 2:
                 return self.full(_widen(buffer[index]))
             layout = self.layout.reduce(repeats[0]) if repeats else self.layout
             value = _widen(read(buffer.at[index], layout))
-            return self.spread(value, repeats[0]) if repeats else value
+            return self.broadcast(value, repeats[0]) if repeats else value
 
         return jax.tree.map(
             lambda buffer: load(buffer) != 0 if buffer.dtype == jnp.int8 else load(buffer), buffers
         )
 
-    def store(self, buffers: Any, values: Any) -> None:
+    def store(self, buffers: Tree, values: Tree) -> None:
         """Stores those of the values that have a buffer."""
-        self._store(buffers, values, self._span(DOWN), self._span(ACROSS))
+        self._store(buffers, values, self._slice(DOWN), self._slice(ACROSS))
 
-    def store_per_row(self, buffers: Any, values: Any) -> None:
-        self._store(buffers, values, self._span(DOWN), 0)
+    def store_per_row(self, buffers: Tree, values: Tree) -> None:
+        self._store(buffers, values, self._slice(DOWN), 0)
 
-    def store_column_sums(self, buffers: Any, totals: Any) -> None:
-        """A buffer has one row for each block. XLA adds them up, so no atomics are needed."""
+    def store_column_sums(self, buffers: Tree, totals: Tree) -> None:
+        """Writes this block's row of partial sums. XLA adds the rows, so no atomics are needed."""
         sums = jax.tree.map(self._sum_down, totals)
-        self._store(buffers, sums, self.block[DOWN], self._span(ACROSS))
+        self._store(buffers, sums, self.block[DOWN], self._slice(ACROSS))
 
-    def _store(self, buffers: Any, values: Any, down: Any, across: Any) -> None:
-        index = self.plan.view.swap((self.slab, down, across))
+    def _store(
+        self,
+        buffers: Tree,
+        values: Tree,
+        down: _Selection,
+        across: _Selection,
+    ) -> None:
+        index = self.plan.view.swap((self.plane, down, across))
 
-        def store(buffer: Any, value: Operand) -> None:
+        def store(buffer: jax.Ref | None, value: jax.Array) -> None:
             if buffer is not None:
                 write(buffer.at[index], value.astype(buffer.dtype))
 
         jax.tree.map(store, buffers, values, is_leaf=lambda buffer: buffer is None)
 
     def _sum_down(self, value: jax.Array) -> jax.Array:
-        """Warps can add up vectors of four float32 at most. Longer ones are dealt out anew."""
+        """Mosaic reduces across warps only for vectors of up to four float32.
+
+        Longer ones first change to such a layout, by way of shared memory.
+        """
         if self.plan.vector <= 4 or self.plan.threads[DOWN] == 1:
             return value.sum(DOWN)
 
-        def deal(shared: Any) -> jax.Array:
+        def relayout(shared: jax.Ref) -> jax.Array:
             write(shared, value)
             _barrier()
-            dealt = read(shared, _layout(self.plan.threads, 4))
+            result = read(shared, _layout(self.plan.threads, 4))
             _barrier()
-            return dealt
+            return result
 
-        return pl.run_scoped(deal, plgpu.SMEM(self.shape, jnp.float32)).sum(DOWN)
+        return pl.run_scoped(relayout, plgpu.SMEM(self.shape, jnp.float32)).sum(DOWN)
 
 
 def _barrier() -> None:
@@ -178,14 +194,14 @@ def _widen(value: jax.Array) -> jax.Array:
 
 
 def read(buffer: Any, layout: Any) -> jax.Array:
-    # The signature is another in JAX 0.10, where no kernel runs.
+    # mypy may see JAX 0.10's signature, but the kernels never run on that version.
     return plgpu.load(buffer, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
-def write(buffer: Any, value: jax.Array) -> None:
+def write(buffer: jax.Ref, value: jax.Array) -> None:
     if value.size == 1:  # One element can be stored only as a scalar.
         buffer[(0,) * value.ndim] = functools.reduce(jnp.sum, [0] * value.ndim, value)
-    elif hasattr(plgpu, "store"):  # From JAX 0.12, an assignment has to be a coalesced one.
+    elif hasattr(plgpu, "store"):  # From JAX 0.12, plain assignment rejects uncoalesced stores.
         plgpu.store(buffer, value, optimized=False)
     else:
         buffer[...] = value
@@ -196,30 +212,30 @@ def launch(
     plan: Plan,
     body: Callable[..., None],
     inputs: Arrays,
-    results: Any,
-    scratch: Any = (),
-) -> Any:
+    results: Tree,
+    scratch: Sequence[pl.MemoryRef] = (),
+) -> Tree:
     """Runs `body(tile, inputs, results, *scratch)` on the buffers, once for each block."""
     operands, input_tree = jax.tree.flatten(inputs)
     types, result_tree = jax.tree.flatten(results)
-    grid = plan.slabs, plan.rows.blocks, plan.columns.blocks
+    grid = plan.planes, plan.rows.blocks, plan.columns.blocks
 
-    def block(*buffers: Any) -> None:
+    def block(*buffers: jax.Ref) -> None:
         # One flat grid, as only the first axis of a CUDA grid may pass 65,535.
         rest, place = lax.axis_index("block"), []
         for size in reversed(grid):
             place.append(lax.rem(rest, jnp.int32(size)))
             rest = lax.div(rest, jnp.int32(size))
-        across, down, slab = place
+        across, down, plane = place
         split, end = len(operands), len(operands) + len(types)
         body(
-            Tile(plan, slab, (down, across)),
+            Tile(plan, plane, (down, across)),
             jax.tree.unflatten(input_tree, buffers[:split]),
             jax.tree.unflatten(result_tree, buffers[split:end]),
             *buffers[end:],
         )
 
-    # Barriers around every store are needed only to order the ones that overlap.
+    # Mosaic puts barriers around every store. Only overlapping tiles need them.
     parameters = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         unsafe_no_auto_barriers=not plan.columns.overlaps,
@@ -233,6 +249,6 @@ def launch(
         grid_names=("block",),
         kernel_name=f"jaxnorm_{name}",
     )
-    # The interpreter and the compiler both count in 32 bits.
+    # The interpreter and the compiler both expect 32-bit indices.
     with jax.enable_x64(False):
         return jax.tree.unflatten(result_tree, kernel(*operands))
