@@ -44,7 +44,7 @@ class Record:
 
 
 recording = jax.make_user_context(None)
-"""Part of the key of JAX's caches, so that no cached trace can hide a choice from a new record."""
+"""The current `Record`. JAX's caches are keyed on it, so a new one sees every pass lowered anew."""
 
 
 def record_choice(
@@ -65,16 +65,23 @@ def choose(request: Pass, avals: Arrays, program: Program) -> Implementation:
 
 
 def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementation, str]:
+    """The implementation, and the reason for it. Loads the Numba kernel, as that can fail."""
     named = request.problem.implementation
     if avals.x.size == 0:
         return "xla", "x is empty"
     if named == "xla":
         return "xla", "asked for"
-    kernels = _why_not_mosaic if named == "mosaic" else _numba_obstacle
     if program.exported:
         reason: str | None = "an exported program must run without jaxnorm"
-    else:
-        reason = kernels(request, avals, program)
+    elif named == "mosaic":
+        reason = _why_not_mosaic(request, avals, program)
+    elif (reason := _why_not_numba(request, avals, program)) is None:
+        try:
+            numba.load(request, avals)
+        except numba.KernelError as error:
+            reason = f"the kernel could not be loaded ({error})"
+            if named is None:
+                numba.warn_once(error)
     if reason is None:
         return named or "numba", "asked for" if named else "the fastest for this array on a CPU"
     if named is None:
@@ -86,16 +93,16 @@ def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementat
     )
 
 
-def _numba_obstacle(request: Pass, avals: Arrays, program: Program) -> str | None:
+def _why_not_numba(request: Pass, avals: Arrays, program: Program) -> str | None:
     if program.platform != "cpu":
         return "the Numba kernels run on a CPU only"
     if program.partitioned:
         return "the program is partitioned, and a kernel outside shard_map would gather x"
-    return numba.obstacle(request, avals)
+    return numba.unsupported_reason(request, avals)
 
 
 def _why_not_mosaic(request: Pass, avals: Arrays, program: Program) -> str | None:
-    """Never asked by default: no GPU has yet shown these kernels to be right and faster."""
+    """These kernels run only when named: no GPU has yet shown them to be right and faster."""
     if program.platform != MOSAIC_PLATFORM:
         return "the Mosaic kernels run on an NVIDIA GPU only"
     if program.partitioned and not program.explicit:

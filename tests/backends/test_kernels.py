@@ -1,5 +1,6 @@
 """The machinery around the CPU kernels: the ABI, the cache, threads and bounds."""
 
+import ast
 import concurrent.futures
 import ctypes
 import functools
@@ -16,7 +17,9 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxnorm
-from jaxnorm._backends.numba import abi, cache, loading, support
+from jaxnorm._backends import numba
+from jaxnorm._backends.numba import abi, cache, loading
+from jaxnorm._maths.problem import Arrays, Pass, Problem
 from tests.helpers.support import (
     BATCH,
     LAYER,
@@ -148,11 +151,48 @@ def test_the_cache(tmp_path):
     assert run_python(_CALL, JAXNORM_CACHE_DIR=str(entry / "kernels")) == "compiled\n"
 
 
+def test_a_source_folder_that_has_moved_is_an_error(monkeypatch):
+    monkeypatch.setattr(cache, "_SOURCE_FOLDERS", (*cache._SOURCE_FOLDERS, "moved"))
+    with pytest.raises(FileNotFoundError, match=r"sources are missing from .*moved"):
+        cache._toolchain.__wrapped__()
+
+
+def _imported_files(path):
+    """The files of this package that a file imports, at any depth of its code."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        else:
+            continue
+        files = (Path(jaxnorm.__file__).parents[1] / f"{n.replace('.', '/')}.py" for n in names)
+        yield from filter(Path.exists, files)
+
+
+def test_the_cache_hashes_every_file_that_the_kernels_import():
+    reached, new = set(), {Path(cache.__file__).parent / "kernels" / "build.py"}
+    while new:
+        reached |= new
+        new = {file for path in new for file in _imported_files(path)} - reached
+    assert {"activations.py", "sweeps.py", "machine.py"} <= {path.name for path in reached}
+    assert reached <= set(cache._sources())
+
+
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(cache, "_registered", set())
     monkeypatch.setattr(loading, "_failures", {})
-    monkeypatch.setattr(support, "_warned", threading.Event())
+    monkeypatch.setattr(loading, "_warned", threading.Event())
+
+
+def test_asking_whether_a_pass_is_supported_loads_nothing(nothing_loaded):
+    float32 = np.dtype("float32")
+    request = Pass(Problem("test", (-1,), "variance", float32, float32), "forward", ("y",))
+    arrays = Arrays(x=normal(0, (64, 64)), epsilon=np.float32(1e-6))
+    assert numba.unsupported_reason(request, arrays) is None
+    assert not cache._registered and not loading._failures
 
 
 def test_a_failed_handshake_warns_once_and_uses_xla(monkeypatch, nothing_loaded):

@@ -11,7 +11,7 @@ EXTENSION_METADATA = 1
 _HEADER = {"struct_size": c_size_t, "extension_start": c_void_p}
 
 
-def _struct(name: str, **fields: Any) -> Any:
+def _struct(name: str, **fields: type) -> Any:
     return type(f"XLA_FFI_{name}", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 

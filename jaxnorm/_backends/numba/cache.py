@@ -1,7 +1,7 @@
 """Compiles each kernel once per machine, and registers it with XLA once per process.
 
 Numba's own cache would not do: it misses changes to the functions that a kernel calls, has no
-checksum, and needs Numba imported, which takes longer than all the rest.
+checksum, and needs Numba imported, which takes longer than loading a kernel does.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ _NAME = re.compile(rb"jaxnorm_[a-z_]+_(?:forward|backward)_[0-9a-f]{24}_[0-9a-f]
 """A kernel's name ends in the digests of its variant and of the toolchain."""
 
 _SOURCE_FOLDERS = ("_maths", "_backends/numba")
+"""Everything that the kernels import from this package. A test checks that."""
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -32,7 +33,7 @@ _registered: set[str] = set()
 
 def register(variant: Variant) -> str:
     """Makes the variant's handler known to XLA, and returns its target name."""
-    dtypes = jax.tree.leaves((variant.inputs, variant.results))
+    dtypes = jax.tree.leaves((variant.input_dtypes, variant.result_dtypes))
     if "float16" in dtypes and not machine.converts_float16():
         raise RuntimeError("this processor has no instructions for float16")
     layout, digest = variant.layout.replace(" ", "_"), _digest(variant)[:24]
@@ -73,9 +74,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-@functools.cache
-def _toolchain() -> str:
-    """A digest of all that decides a variant's machine code."""
+def _sources() -> list[Path]:
     package = Path(__file__).parents[2]
     sources = []
     for folder in _SOURCE_FOLDERS:
@@ -83,7 +82,13 @@ def _toolchain() -> str:
         if not (found := sorted((package / folder).rglob("*.py"))):
             raise FileNotFoundError(f"the kernels' sources are missing from {package / folder}")
         sources += found
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return sources
+
+
+@functools.cache
+def _toolchain() -> str:
+    """A digest of everything besides the variant that decides a kernel's machine code."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in _sources())).hexdigest()
     versions = map(importlib.metadata.version, ("numba", "llvmlite"))
     return _digest((digest, machine.processor(), *versions))[:16]
 
@@ -107,6 +112,7 @@ def _build(variant: Variant, name: str) -> bytes:
     # Without a writable folder, each process compiles for itself.
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Written aside and renamed, so that no other process reads half a file.
         with tempfile.TemporaryDirectory(dir=folder) as staging:
             (Path(staging) / name).write_bytes(_checksum(name, code) + code)
             (Path(staging) / name).replace(folder / name)

@@ -1,8 +1,8 @@
-"""Calls a kernel: buffers in its layout go in, and arrays shaped as XLA's would be come out."""
+"""Reshapes a pass's arrays to a kernel's buffers, calls it, and reshapes its results back."""
 
 import math
 import os
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ _PER_PARAMETER = ("scale", "bias", "dscale", "dbias")
 _PER_STATISTIC = ("moments", "statistics", "dx_coefficients", "sums")
 
 
-def _by_field(function: Any, *records: Arrays) -> Arrays:
+def _by_field(function: Callable[..., object], *records: Arrays) -> Arrays:
     """Maps `function(name, *arrays)` over the arrays of records."""
     return jax.tree.map_with_path(lambda path, *leaves: function(path[0].name, *leaves), *records)
 
@@ -27,7 +27,7 @@ def _by_field(function: Any, *records: Arrays) -> Arrays:
 def _variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     compute = request.problem.compute_dtype.name
 
-    def dtype(name: str, array: Any) -> str:
+    def dtype(name: str, array: jax.Array | jax.ShapeDtypeStruct) -> str:
         return compute if name in _PER_PARAMETER + _PER_STATISTIC else array.dtype.name
 
     # Only what shapes the machine code, so that as many calls as possible share a kernel.
@@ -44,67 +44,68 @@ def _variant(request: Pass, plan: Plan, arrays: Arrays) -> Variant:
     inputs, results = _by_field(dtype, arrays), _by_field(dtype, xla.result_types(request, arrays))
     checks_bounds = os.environ.get("JAXNORM_CHECK_BOUNDS") == "1"
     return Variant(
-        plan.layout, plan.in_stretches, request.direction, problem, inputs, results, checks_bounds
+        plan.layout, plan.splits_rows, request.direction, problem, inputs, results, checks_bounds
     )
 
 
-def prepare(request: Pass, arrays: Arrays) -> tuple[Plan, Variant, str] | None:
-    """Loads the kernel, if the layout has one. The string is its name as an FFI target."""
+def load(request: Pass, arrays: Arrays) -> tuple[Plan, Variant, str]:
+    """Compiles the pass's kernel or reads it from the cache, or else raises `KernelError`.
+
+    The string is the kernel's name as an FFI target.
+    """
     plan = plans.make(request, arrays)
-    if plan is None:
-        return None
+    assert plan is not None
     variant = _variant(request, plan, arrays)
     return plan, variant, loading.load(variant)
 
 
 def run(request: Pass, arrays: Arrays) -> Arrays:
-    """Computes what is wanted, given that there is no `obstacle`."""
-    kernel = prepare(request, arrays)
-    assert kernel is not None
-    plan, variant, target = kernel
+    """Computes the wanted arrays of a pass that has no `unsupported_reason`."""
+    plan, variant, target = load(request, arrays)
     shape = arrays.x.shape
 
     # Arrays as large as x keep their shape: a reshape fused into a neighbour slows that down.
     def operand(name: str, array: jax.Array, dtype: str) -> jax.Array:
-        held = _held_shape(plan, name)
-        if held is None:
+        compact = _compact_shape(plan, name)
+        if compact is None:
             return array if name == "epsilon" else jnp.broadcast_to(array, shape)
-        return _repeat(plan, name, jnp.broadcast_to(array.astype(dtype), held))
+        return _repeat(plan, name, jnp.broadcast_to(array.astype(dtype), compact))
 
     def buffer(name: str, dtype: str) -> jax.ShapeDtypeStruct:
-        held = _held_shape(plan, name)
-        flat = shape if held is None else (math.prod(held) * _copies(plan, name),)
+        compact = _compact_shape(plan, name)
+        flat = shape if compact is None else (math.prod(compact) * _copies(plan, name),)
         return jax.ShapeDtypeStruct(flat, dtype)
 
-    def result(name: str, array: jax.Array, kind: jax.ShapeDtypeStruct) -> jax.Array:
-        held = _held_shape(plan, name)
-        if held is None:
+    def result(name: str, array: jax.Array, expected: jax.ShapeDtypeStruct) -> jax.Array:
+        compact = _compact_shape(plan, name)
+        if compact is None:
             return array
-        array = _collapse(plan, name, array).reshape(held)
+        array = _collapse(plan, name, array).reshape(compact)
         if name in _PER_PARAMETER:
-            return xla.sum_to(array, kind.shape, xla.Compilation("cpu")).astype(kind.dtype)
-        return jax.lax.slice(array, (0,) * array.ndim, kind.shape)
+            return xla.sum_to(array, expected.shape, xla.Compilation("cpu")).astype(expected.dtype)
+        return jax.lax.slice(array, (0,) * array.ndim, expected.shape)
 
-    buffers, tree = jax.tree.flatten(_by_field(buffer, variant.results))
+    buffers, tree = jax.tree.flatten(_by_field(buffer, variant.result_dtypes))
+    wanted = len(buffers)
     if variant.has_scratch:
-        # JAX may have float64 switched off, and complex64 is as wide.
-        buffers.append(jax.ShapeDtypeStruct((plan.scratch,), jnp.complex64))
-    operands = jax.tree.leaves(_by_field(operand, arrays, variant.inputs))
+        # The sums are float64, which JAX may have switched off. complex64 is as wide.
+        buffers.append(jax.ShapeDtypeStruct((plan.scratch_size,), jnp.complex64))
+        buffers += [buffer("statistics", dtype) for dtype in jax.tree.leaves(variant.origin_dtypes)]
+    operands = jax.tree.leaves(_by_field(operand, arrays, variant.input_dtypes))
     sizes = np.array([*plan.schedule, *plan.sizes], np.int64)
-    flat = jax.ffi.ffi_call(target, buffers)(*operands, sizes=sizes)
-    flat = flat[:-1] if variant.has_scratch else flat
+    flat = jax.ffi.ffi_call(target, buffers)(*operands, sizes=sizes)[:wanted]
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
 
 
-def _held_shape(plan: Plan, name: str) -> tuple[int, ...] | None:
-    """The shape in which the kernel holds parameters or statistics."""
+def _compact_shape(plan: Plan, name: str) -> tuple[int, ...] | None:
+    """The shape in which the kernel takes a parameter or a statistic. `None` for other arrays."""
     if name in _PER_PARAMETER:
         return plan.parameter_shape
     return plan.statistic_shape if name in _PER_STATISTIC else None
 
 
 def _copies(plan: Plan, name: str) -> int:
-    """How many entries of a buffer stand for one of the array."""
+    """How many entries the buffer has for each of the array: copies of it, or partial sums."""
     sizes = plan.sizes
     if isinstance(sizes, Columns):
         return sizes.repeats
@@ -112,12 +113,17 @@ def _copies(plan: Plan, name: str) -> int:
     return sizes.slabs * sizes.levels if partial else 1
 
 
-def _repeat(plan: Plan, name: str, held: jax.Array) -> jax.Array:
+def _repeat(plan: Plan, name: str, compact: jax.Array) -> jax.Array:
     copies = _copies(plan, name)
-    return held if copies == 1 else jnp.tile(held.reshape(-1, plan.sizes.width // copies), copies)
+    return (
+        compact
+        if copies == 1
+        else jnp.tile(compact.reshape(-1, plan.sizes.width // copies), copies)
+    )
 
 
 def _collapse(plan: Plan, name: str, flat: jax.Array) -> jax.Array:
+    """Undoes `_copies`. The kernel for wide rows has already summed into the first copy."""
     sizes, copies = plan.sizes, _copies(plan, name)
     if copies == 1:
         return flat

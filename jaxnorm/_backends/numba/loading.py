@@ -1,8 +1,12 @@
 """Loads kernels on demand, and remembers those that could not be loaded."""
 
+import threading
+import warnings
+
 from jaxnorm._backends.numba.sizes import Variant
 
 _failures: dict[Variant, str] = {}
+_warned = threading.Event()
 
 
 class KernelError(RuntimeError):
@@ -22,6 +26,19 @@ def load(variant: Variant) -> str:
         lines = str(error).strip().splitlines()
         _failures[variant] = f"{type(error).__name__}: {' '.join(lines[:2]).rstrip('.')}"
         raise KernelError(_failures[variant]) from error
+
+
+def warn_once(error: KernelError) -> None:
+    """Tells the user, once per process, that XLA runs in place of a kernel that failed."""
+    if _warned.is_set():
+        return
+    _warned.set()
+    warnings.warn(
+        f"jaxnorm could not load a CPU kernel ({error}), and uses the slower XLA implementation. "
+        "To try again, remove the cause and restart Python. To use XLA without this warning, pass "
+        "implementation='xla'.",
+        stacklevel=1,
+    )
 
 
 def load_kernels(serialized: bytes) -> None:

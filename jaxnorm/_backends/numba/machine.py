@@ -1,11 +1,10 @@
 """This machine's processor, and loading object code onto it. It needs llvmlite, but not Numba."""
 
 import functools
-from typing import Any
 
 import llvmlite.binding as llvm
 
-_engines: list[Any] = []
+_engines: list[llvm.ExecutionEngine] = []
 """Keeps loaded code alive: XLA may call it until the process ends."""
 
 
@@ -26,11 +25,11 @@ def has(feature: str) -> bool:
 
 
 def converts_float16() -> bool:
-    """If not, compiled code would call a library that may be missing."""
+    """Whether it has float16 instructions. If not, LLVM calls a library that may be missing."""
     return has("f16c") or processor()[0].startswith(("aarch64", "arm64"))
 
 
-def target() -> Any:
+def target() -> llvm.TargetMachine:
     triple, model, features = processor()
     return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=3, jit=True)
 

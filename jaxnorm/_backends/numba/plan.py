@@ -1,29 +1,46 @@
 """Views a problem as rows or as columns, and cuts it into tasks.
 
-The cuts depend on the shapes alone, never on the number of threads, and so do the bits.
+The cuts depend on the shapes alone, never on the number of threads, so the results do not either.
+
+From the last, the axes of x fall into four runs, any of which may be empty: `within` (reduced),
+`across` (kept), `down` (reduced) and `outer` (kept). A piece is a contiguous run of one statistic's
+elements. For example:
+
+rows        Batch norm of (8, 64, 32, 32), channels first. down = 8, across = 64, within = 1024.
+            Each of the 64 statistics has 8 pieces of 1024 elements, and one scale.
+pieces      Group norm of the same array in 4 groups. across = 8 * 4, within = 16 * 1024.
+            Each of the 32 statistics has 16 pieces of 1024 elements, and a scale for each piece.
+wide rows   Layer norm of (8, 128, 768). across = 1024, within = 768.
+            Each of the 1024 statistics is one piece, along which the scale varies. They are shared
+            out in 24 slabs of up to 43 rows, and each slab sums its own part of dscale.
+columns     Batch norm of (8, 32, 32, 64), channels last. down = 8192, across = 64.
+            A vector holds 16 statistics side by side. Rows are joined in pairs, which gives 4096
+            rows of 128, and those are shared out in 16 chunks of 256.
+
+Layer norm of (2, 65536) has too few rows to share out, so it splits them into 8 segments.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxnorm._backends.numba.sizes import BLOCK, LANES, STRETCH, Columns, Layout, Rows, Schedule
+from jaxnorm._backends.numba.sizes import BLOCK, LANES, SEGMENT, Columns, Layout, Rows, Schedule
 from jaxnorm._maths.problem import Arrays, Pass
 
 _TASK_ELEMENTS = 2**15
 _ELEMENTS_PER_THREAD = 2**15
-_BATCH_ELEMENTS = 2**11
+_L1_ELEMENTS = 2**11
 """How much of x stays in the first-level cache between two sweeps."""
-_STREAMING_BYTES = 2**23
+_NONTEMPORAL_BYTES = 2**23
 
 
 class Plan(NamedTuple):
     layout: Layout
-    in_stretches: bool
-    scratch: int
-    """Room for four float64 sums for each chunk and column, or each stretch and row."""
-    schedule: Schedule
-    sizes: Rows | Columns
+    splits_rows: bool
+    scratch_size: int
+    """Room for four float64 sums for each chunk and column, or each segment and row."""
+    schedule: Schedule[int]
+    sizes: Rows[int] | Columns[int]
     parameter_shape: tuple[int, ...]
     """What the scale and the bias are broadcast to, at the rank of x."""
     statistic_shape: tuple[int, ...]
@@ -35,7 +52,7 @@ class _Axis(NamedTuple):
     size: int
     reduced: bool
     varies: bool
-    """Whether the scale or the bias does."""
+    """Whether the scale or the bias varies along it."""
 
 
 _Run = Sequence[_Axis]
@@ -84,38 +101,41 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         return tuple(sizes.get(position, 1) for position in range(-len(shape), 0))
 
     layout, sizes, per_parameter, per_statistic = _view(outer, down, across, within)
-    units, chunks, finishing, scratch = _size(per_parameter[0]), 0, 0, 0
+    work_items, chunks, slab_sum_tasks, scratch = _size(per_parameter[0]), 0, 0, 0
     few = _size(outer, across) <= {"wide rows": LANES, "rows": 4}.get(layout, 0)
-    in_stretches = (
-        few and isinstance(sizes, Rows) and units == sizes.inner == 1 and sizes.width >= 4 * STRETCH
+    splits_rows = (
+        few
+        and isinstance(sizes, Rows)
+        and work_items == sizes.inner == 1
+        and sizes.width >= 4 * SEGMENT
     )
     if isinstance(sizes, Columns):
-        scratch = 4 * units * sizes.chunks * sizes.width
-        units, chunks = units * sizes.tiles, sizes.chunks
-    elif in_stretches:
-        sizes = sizes._replace(slabs=1, levels=1, ahead=16 * LANES)
-        chunks = _ceil(sizes.width, STRETCH)
+        scratch = 4 * work_items * sizes.chunks * sizes.width
+        work_items, chunks = work_items * sizes.tiles, sizes.chunks
+    elif splits_rows:
+        sizes = sizes._replace(slabs=1, levels=1, prefetch_distance=16 * LANES)
+        chunks = _ceil(sizes.width, SEGMENT)
         scratch = 4 * chunks * LANES
     else:
         if layout == "wide rows" and sizes.slabs > 1 and {"dscale", "dbias"} & {*request.wanted}:
-            finishing = units * _ceil(sizes.inner * sizes.width, STRETCH)
-        units *= sizes.slabs
-    # Streaming suffers where it shares a cache line with the plain stores at the ends of a run.
+            slab_sum_tasks = work_items * _ceil(sizes.inner * sizes.width, SEGMENT)
+        work_items *= sizes.slabs
+    # Non-temporal stores are slow in a cache line that the plain stores at a row's ends also touch.
     itemsize = arrays.x.dtype.itemsize
-    streams = elements * itemsize > _STREAMING_BYTES and (
+    nontemporal = elements * itemsize > _NONTEMPORAL_BYTES and (
         sizes.width * itemsize % 64 == 0 or sizes.width >= 512
     )
     schedule = Schedule(
-        units,
+        work_items,
         chunks,
-        finishing,
-        grain=max(1, _TASK_ELEMENTS * units // elements),
+        slab_sum_tasks,
+        grain=max(1, _TASK_ELEMENTS * work_items // elements),
         most_threads=max(1, elements // _ELEMENTS_PER_THREAD),
-        streams=streams,
+        nontemporal=nontemporal,
     )
     return Plan(
         layout,
-        in_stretches,
+        splits_rows,
         scratch,
         schedule,
         sizes,
@@ -126,8 +146,11 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
 
 def _view(
     outer: _Run, down: _Run, across: _Run, within: _Run
-) -> tuple[Layout, Rows | Columns, Sequence[_Run], Sequence[_Run]]:
-    """The layout, its sizes, and the runs that parameters (outer first) and statistics span."""
+) -> tuple[Layout, Rows[int] | Columns[int], Sequence[_Run], Sequence[_Run]]:
+    """The layout, its sizes, and the runs of axes that parameters and statistics span.
+
+    The parameters' first run is the one that the kernel's outer index counts.
+    """
     pixels, channels = _split(within, _varies)
     if not down and channels and _size(pixels) >= BLOCK:
         # Each statistic is a whole image with channels last, which is one group of columns.
@@ -165,10 +188,11 @@ def _rows(
     strides: tuple[int, int, int],
     fewest: int = 1,
     most: int = _TASK_ELEMENTS,
-) -> Rows:
+) -> Rows[int]:
+    """`fewest` and `most` bound the length that a slab aims for."""
     slabs = _ceil(middle, min(most, max(fewest, _ceil(_TASK_ELEMENTS, inner * pieces * width))))
     slab_rows = _ceil(middle, slabs)
-    batch = min(LANES, max(1, _BATCH_ELEMENTS // (pieces * width)))
+    rows_at_once = min(LANES, max(1, _L1_ELEMENTS // (pieces * width)))
     return Rows(
         middle,
         inner,
@@ -178,12 +202,12 @@ def _rows(
         slabs,
         slab_rows,
         1 + (slab_rows > BLOCK),
-        batch,
-        max(8 * LANES, batch * strides[1] * width),
+        rows_at_once,
+        max(8 * LANES, rows_at_once * strides[1] * width),
     )
 
 
-def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
+def _columns(examples: int, rows: int, groups: int, group: int) -> Columns[int]:
     channels, members = groups * group, examples * rows * group
     repeats = _repeats(rows, channels)
     (rows, spare_rows), width = divmod(rows, repeats), channels * repeats
@@ -214,5 +238,5 @@ def _columns(examples: int, rows: int, groups: int, group: int) -> Columns:
 def _repeats(rows: int, channels: int) -> int:
     """How many narrow rows to join so that the fewest lanes go empty."""
     most = max(1, min(8 * LANES // channels, rows // (8 * BLOCK)))
-    # Starting on a row costs about as much as one more vector.
+    # A row's loop overhead is about the cost of one more vector.
     return min(range(1, most + 1), key=lambda k: (_ceil(k * channels, LANES) + 1) / k)

@@ -1,112 +1,141 @@
-"""What a kernel is told: the variant that it is compiled for, and the sizes of one call."""
+"""What a kernel is told: the variant that it is compiled for, and the sizes of one call.
+
+`plan.py` has a worked example of each layout.
+"""
 
 import enum
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from jaxnorm._maths.problem import Arrays, Problem
+from jaxnorm._maths.problem import Arrays, Origin, Problem
 
 LANES = 16
+"""Elements in a SIMD vector, on every processor."""
 BLOCK = 16
-"""The most terms that are added in a row in float32, before moving to a wider or a fresh sum."""
-STRETCH = 8192
-"""How much of a long row, or of its parameters' gradients, one task takes."""
+"""The most terms in one running float32 sum. Longer sums are blocked, to bound their error."""
+SEGMENT = 8192
+"""How many elements of a long row, or of its parameters' gradients, one task takes."""
 
-Size: TypeAlias = Any
-"""An integer in a plan, and the value of that integer in a kernel."""
+DTYPES = {
+    "bool": "i8",
+    "bfloat16": "i16",
+    "float16": "half",
+    "float32": "float",
+    "float64": "double",
+}
+"""The dtypes that the kernels read and write, each with the LLVM type that stores it."""
+
+Integer = TypeVar("Integer")
+"""`int` in a plan, and `IRValue` while a kernel is being compiled."""
 
 Layout = Literal["rows", "pieces", "wide rows", "columns"]
-"""In the first three, parameters are one to a statistic, one to a piece, or vary along the row."""
+"""In the first three, the scale has one value per statistic, per piece and per element of a row."""
 
 
 class Variant(NamedTuple):
-    """All that one compiled kernel depends on. It serves every shape."""
+    """Everything that one compiled kernel depends on. It serves every shape."""
 
     layout: Layout
-    in_stretches: bool
-    """Whether rows are cut lengthwise."""
+    splits_rows: bool
+    """Whether rows are cut into segments, because they are too few to share among threads."""
     direction: str
     problem: Problem
-    inputs: Arrays
-    """The names of the dtypes."""
-    results: Arrays
+    input_dtypes: Arrays
+    """The name of each array's dtype."""
+    result_dtypes: Arrays
     checks_bounds: bool
 
     @property
-    def gathers(self) -> bool:
-        results = self.results
+    def reduces(self) -> bool:
+        results = self.result_dtypes
         return any((results.statistics, results.sums, results.dscale, results.dbias))
 
     @property
     def has_scratch(self) -> bool:
-        return (self.layout == "columns" or self.in_stretches) and self.gathers
+        """Whether several tasks reduce one statistic, and so need memory that they all see."""
+        return (self.layout == "columns" or self.splits_rows) and self.reduces
+
+    @property
+    def origin_dtypes(self) -> Origin:
+        """The dtypes of what a first attempt at the statistics hands to a second."""
+        statistics = self.result_dtypes.statistics
+        if statistics is None:
+            return Origin()
+        return Origin(statistics.pivot, "float64" if statistics.rstd == "float64" else None)
 
 
 class Stage(enum.IntEnum):
-    """What a task does. A second attempt adds 1 to the first two."""
+    """What a task does. In the first four, the lowest bit is the number of the attempt."""
 
-    GATHER = 0
-    SETTLE = 2
-    EMIT = 4
+    REDUCE = 0
+    REDUCE_AGAIN = 1
+    FINALIZE = 2
+    FINALIZE_AGAIN = 3
+    APPLY = 4
     WHOLE = 6
-    FINISH = 8
+    """All of the above, for one work item."""
+    SUM_SLABS = 8
+    """Adds up the partial gradients of the parameters that slabs of wide rows left."""
 
 
-class Schedule(NamedTuple):
-    """How a call is shared among threads. Its sizes are these, then `Rows` or `Columns`."""
+class Schedule(NamedTuple, Generic[Integer]):
+    """How a call is shared among threads. A kernel gets these, then `Rows` or `Columns`."""
 
-    units: Size
-    """Parts of x that share no statistic."""
-    chunks: Size
-    """Parts of a unit that can be gathered at the same time, or 0 if it runs as a whole."""
-    finishing: Size
-    """Tasks to run after all units."""
-    grain: Size
-    """How many units a thread claims at once."""
-    most_threads: Size
-    streams: Size
-    """Whether results are too large to be worth caching."""
+    work_items: Integer
+    """How many parts x has that share no statistic, and so need no synchronization."""
+    chunks: Integer
+    """How many parts of a work item can run in parallel, or 0 if it is not divided."""
+    slab_sum_tasks: Integer
+    """How many `SUM_SLABS` tasks follow the work items."""
+    grain: Integer
+    """How many work items a thread claims at once."""
+    most_threads: Integer
+    nontemporal: Integer
+    """1 if the results are so large that stores should bypass the cache."""
 
 
-class Rows(NamedTuple):
-    """Statistics are indexed (outer, middle, inner), and each is `pieces` runs of `width`.
+class Rows(NamedTuple, Generic[Integer]):
+    """Statistics are indexed (outer, middle, inner). Each covers `pieces` runs of `width` elements.
 
     Strides count pieces. Parameters of wide rows vary with outer and inner, and not with middle. A
-    unit is a slab of `slab_rows` middle indices, taken `batch` statistics at a time.
+    work item is a slab: `slab_rows` consecutive middle indices.
     """
 
-    middle: Size
-    inner: Size
-    pieces: Size
-    width: Size
-    outer_stride: Size
-    row_stride: Size
-    piece_stride: Size
-    slabs: Size
-    slab_rows: Size
-    levels: Size
-    """How many rows of partial parameter gradients a slab needs."""
-    batch: Size
-    ahead: Size
-    """How many elements ahead to prefetch."""
+    middle: Integer
+    inner: Integer
+    pieces: Integer
+    width: Integer
+    outer_stride: Integer
+    row_stride: Integer
+    piece_stride: Integer
+    slabs: Integer
+    """For each outer index."""
+    slab_rows: Integer
+    levels: Integer
+    """Rows of partial parameter gradients for each slab: its total, and perhaps one block's."""
+    rows_at_once: Integer
+    """How many statistics are finalized together, one in each lane."""
+    prefetch_distance: Integer
 
 
-class Columns(NamedTuple):
+class Columns(NamedTuple, Generic[Integer]):
     """x is (outer, examples, rows, width), and parameters vary with all but rows.
 
-    A statistic spans examples, rows, and `group` adjacent columns. Narrow rows are joined,
-    `repeats` at a time, to fill the vectors. Each example then ends in `leftover` elements, which
-    are a chunk of their own. A statistic has `members` elements.
+    A statistic spans examples, rows, and `group` adjacent columns. A work item is a tile of
+    columns, and a chunk is up to `chunk_rows` of its rows, all from one example.
     """
 
-    examples: Size
-    rows: Size
-    width: Size
-    repeats: Size
-    leftover: Size
-    members: Size
-    group: Size
-    tiles: Size
-    tile_width: Size
-    chunks: Size
-    example_chunks: Size
-    chunk_rows: Size
+    examples: Integer
+    rows: Integer
+    width: Integer
+    repeats: Integer
+    """How many narrow rows of x are joined into one row here, to fill the vectors."""
+    leftover: Integer
+    """Elements at the end of each example that make no whole row. They are a chunk of their own."""
+    members: Integer
+    """Elements in one statistic."""
+    group: Integer
+    tiles: Integer
+    tile_width: Integer
+    chunks: Integer
+    example_chunks: Integer
+    chunk_rows: Integer

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import llvmlite.binding as llvm
 import numba
 
 from jaxnorm._backends.numba import machine
-from jaxnorm._backends.numba.kernels import columns, ffi, rows, stretches, threads
+from jaxnorm._backends.numba.kernels import columns, ffi, long_rows, rows, threads
 from jaxnorm._backends.numba.kernels.staging import OPTIONS, staged
 from jaxnorm._backends.numba.sizes import Columns, Rows, Variant
 
@@ -16,6 +15,7 @@ _C_LIBRARY = {"malloc", "free", "sched_yield", "memset", "memcpy"}
 
 
 def _compile(function: Callable[..., int], arity: int) -> tuple[str, str]:
+    """The LLVM IR of a function of integers, and its name there."""
     compiled = numba.cfunc(numba.int64(*[numba.int64] * arity), **OPTIONS)(function)
     return compiled.inspect_llvm(), compiled.native_name
 
@@ -24,26 +24,28 @@ _compile_once = functools.cache(_compile)
 
 
 def _task(variant: Variant) -> Callable[..., int]:
-    task, record = (columns.task, Columns) if variant.layout == "columns" else (rows.task, Rows)
-    task = stretches.task if variant.in_stretches else task
+    task = long_rows.task if variant.splits_rows else rows.task
+    record: type[Rows] | type[Columns] = Rows
+    if variant.layout == "columns":
+        task, record = columns.task, Columns
     unpack = staged(lambda frame: ffi.unpack(frame, variant))
     read_sizes = staged(lambda frame: ffi.sizes(frame, record))
 
-    # Streaming stores are not ordered with the atomics that announce them.
+    # Without a fence, non-temporal stores may land after the atomic that reports the task done.
     fence = staged(lambda frame: frame.builder.fence("seq_cst") and None)
 
     def run(frame: int, stage: int, first: int, last: int) -> int:
-        call, size = unpack(frame), read_sizes(frame)
-        again = False
+        args, size = unpack(frame), read_sizes(frame)
+        retry = False
         for index in range(first, last):
-            again |= task(call, size, stage, index)
+            retry |= task(args, size, stage, index)
         fence(frame)
-        return again
+        return retry
 
     return run
 
 
-def _module(compiled: tuple[str, str], name: str) -> Any:
+def _module(compiled: tuple[str, str], name: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(compiled[0])
     module.get_function(compiled[1]).name = name
     return module

@@ -1,23 +1,26 @@
 """Reads XLA's call frame, and calls back into XLA. Addresses are 64-bit integers."""
 
 import ctypes
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from llvmlite import ir
 
 from jaxnorm._backends.numba import abi
+from jaxnorm._backends.numba.kernels.arguments import KernelArgs
 from jaxnorm._backends.numba.kernels.memory import Buffer
 from jaxnorm._backends.numba.kernels.staging import (
     INT64,
     POINTER,
     IRValue,
+    fori_loop,
     on_stack,
-    repeat,
     staged,
 )
-from jaxnorm._backends.numba.kernels.steps import Call
-from jaxnorm._backends.numba.sizes import Schedule, Variant
+from jaxnorm._backends.numba.sizes import Columns, Rows, Schedule, Variant
+from jaxnorm._maths.problem import Origin
+
+_Sizes = TypeVar("_Sizes", bound=Schedule | Rows | Columns)
 
 
 def field(address: IRValue, struct: Any, *path: str) -> tuple[IRValue, ir.Type]:
@@ -27,12 +30,12 @@ def field(address: IRValue, struct: Any, *path: str) -> tuple[IRValue, ir.Type]:
     return address.emit("inttoptr", address, POINTER), ir.IntType(8 * ctypes.sizeof(struct))
 
 
-def read(address: IRValue, struct: Any, *path: str) -> IRValue:
+def read(address: IRValue, struct: type, *path: str) -> IRValue:
     pointer, kind = field(address, struct, *path)
     return address.emit("load", pointer, typ=kind)
 
 
-def write(address: IRValue, struct: Any, **values: Any) -> None:
+def write(address: IRValue, struct: type, **values: IRValue | int) -> None:
     for name, value in values.items():
         pointer, kind = field(address, struct, name)
         address.emit("store", value if isinstance(value, IRValue) else kind(value), pointer)
@@ -42,7 +45,7 @@ def _item(array: IRValue, index: IRValue | int) -> IRValue:
     return read(array + 8 * index, ctypes.c_int64)
 
 
-def sizes(frame: IRValue, record: Any) -> Any:
+def sizes(frame: IRValue, record: type[_Sizes]) -> _Sizes:
     """One of the two records of integers in the call's only attribute."""
     attribute = _item(read(frame, abi.CallFrame, "attrs", "attrs"), 0)
     data = read(attribute, abi.Array, "data")
@@ -50,8 +53,8 @@ def sizes(frame: IRValue, record: Any) -> Any:
     return record(*(_item(data, first + index) for index in range(len(record._fields))))
 
 
-def unpack(frame: IRValue, variant: Variant) -> Call:
-    def buffers(side: str, dtypes: Any) -> Any:
+def unpack(frame: IRValue, variant: Variant) -> KernelArgs:
+    def buffers(side: str, dtypes: object) -> Any:
         names, tree = jax.tree.flatten(dtypes)
         table = read(frame, abi.CallFrame, side, side)
         return jax.tree.unflatten(
@@ -63,19 +66,20 @@ def unpack(frame: IRValue, variant: Variant) -> Call:
         length = None
         if variant.checks_bounds:
             rank, dims = (read(address, abi.Buffer, name) for name in ("rank", "dims"))
-            length = repeat(rank, lambda axis, size: size * _item(dims, axis), rank.constant(1))
+            length = fori_loop(rank, lambda axis, size: size * _item(dims, axis), rank.constant(1))
         return Buffer(data, length, dtype)
 
-    results, scratch = buffers(
-        "rets", (variant.results, "float64" if variant.has_scratch else None)
-    )
-    streams = sizes(frame, Schedule).streams > 0
-    return Call(buffers("args", variant.inputs), results, scratch, streams, variant)
+    # The scratch memory follows the results, as further results that the caller drops.
+    extra = ("float64", variant.origin_dtypes) if variant.has_scratch else (None, Origin())
+    results, (scratch, origins) = buffers("rets", (variant.result_dtypes, extra))
+    nontemporal = sizes(frame, Schedule).nontemporal > 0
+    inputs = buffers("args", variant.input_dtypes)
+    return KernelArgs(inputs, results, scratch, origins, nontemporal, variant)
 
 
 @staged
 def answer_handshake(frame: IRValue) -> IRValue:
-    """Tells whether XLA only asks for the handler's version, and if so gives it."""
+    """Whether this call is XLA's query for the handler's metadata. If so, it is answered."""
     builder, extension = frame.builder, read(frame, abi.CallFrame, "extension_start")
     asked = on_stack(frame, 8)
     builder.store(INT64(0), field(asked, ctypes.c_int64)[0].value)
@@ -91,10 +95,10 @@ def answer_handshake(frame: IRValue) -> IRValue:
     return read(asked, ctypes.c_int64) > 0
 
 
-def call_api(frame: IRValue, name: str, struct: Any, **values: Any) -> IRValue:
+def call_api(frame: IRValue, name: str, struct: type, **values: IRValue | int) -> IRValue:
     """Calls a function of XLA's, and tells whether it succeeded."""
 
-    def invoke(name: str, struct: Any, **values: Any) -> IRValue:
+    def invoke(name: str, struct: type, **values: IRValue | int) -> IRValue:
         arguments = on_stack(frame, ctypes.sizeof(struct))
         write(arguments, struct, struct_size=ctypes.sizeof(struct), extension_start=0, **values)
         address = read(read(frame, abi.CallFrame, "api"), abi.Api, f"XLA_FFI_{name}")

@@ -2,7 +2,6 @@
 
 import math
 import types
-from typing import Any
 
 from llvmlite import ir
 
@@ -26,14 +25,16 @@ def convert(value: IRValue, element: ir.Type) -> IRValue:
     return value.emit("fpext" if element == DOUBLE else "fptrunc", value, value.shaped(element))
 
 
-def where(condition: IRValue, chosen: Any, other: Any) -> IRValue:
-    chosen, other = (
-        chosen.match(other) if isinstance(chosen, IRValue) else other.match(chosen)[::-1]
-    )
-    return condition.emit("select", condition, chosen.spread(condition), other.spread(condition))
+def where(condition: IRValue, chosen: IRValue | float, other: IRValue | float) -> IRValue:
+    if isinstance(chosen, IRValue):
+        chosen, other = chosen.match(other)
+    else:
+        assert isinstance(other, IRValue)
+        other, chosen = other.match(chosen)
+    return condition.emit("select", condition, chosen.splat(condition), other.splat(condition))
 
 
-def clip(value: IRValue, low: Any, high: Any) -> IRValue:
+def clip(value: IRValue, low: IRValue | float, high: IRValue | float) -> IRValue:
     value = where(value < low, low, value)
     return where(value > high, high, value)
 
@@ -56,7 +57,10 @@ def any_lane(flags: IRValue) -> IRValue:
 
 
 def _exponential(value: IRValue) -> tuple[IRValue, IRValue]:
-    """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The value must not overflow."""
+    """Returns 2^k and exp(r) - 1, where value = k log(2) + r. The value must not overflow.
+
+    This is Cody and Waite's range reduction, then a Taylor series.
+    """
     double = element_type(value.type) == DOUBLE
     digits, bias, integer, degree = (52, 1023, INT64, 13) if double else (23, 127, INT32, 7)
     value = where(value < -bias * math.log(2), -bias * math.log(2), value)
@@ -66,10 +70,10 @@ def _exponential(value: IRValue) -> tuple[IRValue, IRValue]:
     k = rounded - magic
     # log(2) in two parts, the first so short that its product with k is exact.
     r = (value - k * 0.693359375) + k * 2.1219444005469058e-4
-    # Even and odd powers apart, since one long chain of products would leave the processor idle.
+    # Second-order Horner: the even and the odd powers make two chains that can run in parallel.
     square, halves = r * r, []
     for last in (degree - 1, degree):
-        series: Any = 1 / math.factorial(last)
+        series: IRValue | float = 1 / math.factorial(last)
         for power in range(last - 2, 1, -2):
             series = series * square + 1 / math.factorial(power)
         halves.append(series)

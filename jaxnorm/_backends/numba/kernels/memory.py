@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final, Literal, TypeAlias
 
 import jax
 from llvmlite import ir
@@ -17,41 +17,42 @@ from jaxnorm._backends.numba.kernels.staging import (
     INT32,
     INT64,
     IRValue,
-    choose,
+    cond,
     element_type,
 )
-from jaxnorm._backends.numba.sizes import LANES
+from jaxnorm._backends.numba.sizes import DTYPES, LANES
 
-STORAGE = {
-    "bool": BYTE,
-    "bfloat16": INT16,
-    "float16": ir.HalfType(),
-    "float32": FLOAT,
-    "float64": DOUBLE,
-}
+_BY_NAME = {str(kind): kind for kind in (BYTE, INT16, ir.HalfType(), FLOAT, DOUBLE)}
+STORAGE = {dtype: _BY_NAME[name] for dtype, name in DTYPES.items()}
 
-SCALAR = "scalar"
-"""As a `count`: one element, in no vector. `None` is a full vector, and a `IRValue` part of one."""
+SCALAR: Final = "scalar"
+Count: TypeAlias = IRValue | Literal["scalar"] | None
+"""How much an access covers: that many lanes of a vector, one `SCALAR`, or `None` for all lanes."""
 
 
 def first_lanes(count: IRValue) -> IRValue:
+    """A mask that is true in the first `count` lanes."""
     kind = ir.VectorType(INT32, LANES)
     return IRValue(count.builder, kind(list(range(LANES)))) < count.emit("trunc", count, INT32)
 
 
-def _whole_or_part(count: Any, whole: Callable[[], Any], part: Callable[[], Any]) -> Any:
+def _whole_or_part(
+    count: Count, whole: Callable[[], IRValue | None], part: Callable[[IRValue], IRValue | None]
+) -> Any:
     if not isinstance(count, IRValue):
         return whole()
-    # Masked access is as fast as any with AVX-512, and slow elsewhere.
-    return part() if machine.has("avx512bw") else choose(count == LANES, whole, part)
+    # With AVX-512 a masked access costs no more than a plain one. Elsewhere it is worth a branch.
+    if machine.has("avx512bw"):
+        return part(count)
+    return cond(count == LANES, whole, lambda: part(count))
 
 
-def _stream(value: IRValue, pointer: IRValue, alignment: int) -> None:
-    """A store that neither reads the line first nor keeps it in the cache."""
+def _store_nontemporal(value: IRValue, pointer: IRValue, alignment: int) -> None:
+    """A non-temporal store, which neither reads the cache line first nor keeps it afterwards."""
     builder = value.builder
     store = builder.store(value.value, pointer.value, align=alignment)
     store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
-    # Or LLVM merges this store with the plain one on the other branch, and drops the hint.
+    # The empty asm stops LLVM from merging this with the other branch's store and losing the hint.
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
@@ -72,14 +73,14 @@ class Buffer:
     """Present in a kernel that checks its bounds."""
     dtype: str = dataclasses.field(metadata={"static": True})
 
-    def load(self, at: IRValue, count: Any) -> IRValue:
+    def load(self, at: IRValue, count: Count) -> IRValue:
         element = STORAGE[self.dtype]
         pointer, vector = self._locate(at, count), ir.VectorType(element, LANES)
 
         def whole() -> IRValue:
             return at.emit("load", pointer, typ=element if count is SCALAR else vector, align=1)
 
-        def part() -> IRValue:
+        def part(count: IRValue) -> IRValue:
             name = f"llvm.masked.load.{lanes.suffix(vector)}.p0"
             unaligned, zero = at.constant(1, INT32), at.constant(0, vector)
             return at.call(name, vector, pointer, unaligned, first_lanes(count), zero)
@@ -94,7 +95,7 @@ class Buffer:
         return value.emit("fpext", value, value.shaped(FLOAT)) if self.dtype == "float16" else value
 
     def store(
-        self, at: IRValue, count: Any, value: IRValue, streams: IRValue | None = None
+        self, at: IRValue, count: Count, value: IRValue, nontemporal: IRValue | None = None
     ) -> None:
         value = lanes.convert(value, DOUBLE if self.dtype == "float64" else FLOAT)
         if self.dtype == "bfloat16":
@@ -102,22 +103,22 @@ class Buffer:
         elif self.dtype == "float16":
             value = value.emit("fptrunc", value, value.shaped(STORAGE["float16"]))
         if count is not SCALAR:
-            value = value.spread(at.constant(0, ir.VectorType(element_type(value.type), LANES)))
+            value = value.splat(at.constant(0, ir.VectorType(element_type(value.type), LANES)))
         pointer = self._locate(at, count)
 
         def whole() -> None:
             at.emit("store", value, pointer, align=1)
 
-        def part() -> None:
+        def part(count: IRValue) -> None:
             name = f"llvm.masked.store.{lanes.suffix(value.type)}.p0"
             at.call(name, ir.VoidType(), value, pointer, at.constant(1, INT32), first_lanes(count))
 
-        if streams is None or count is not None:
+        if nontemporal is None or count is not None:
             _whole_or_part(count, whole, part)
         else:
             size = LANES * jax.numpy.dtype(self.dtype).itemsize
             aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
-            choose(streams & aligned, lambda: _stream(value, pointer, size), whole)
+            cond(nontemporal & aligned, lambda: _store_nontemporal(value, pointer, size), whole)
 
     def after(self, at: IRValue) -> "Buffer":
         """The rest of the array, from an index on."""
@@ -130,7 +131,7 @@ class Buffer:
         options = (at.constant(number, INT32) for number in (write, 3, 1))
         at.call("llvm.prefetch.p0", ir.VoidType(), pointer, *options)
 
-    def _locate(self, at: IRValue, count: Any) -> IRValue:
+    def _locate(self, at: IRValue, count: Count) -> IRValue:
         if self.length is not None:
             end = at + (count if isinstance(count, IRValue) else 1 if count is SCALAR else LANES)
             with at.builder.if_then(((at < 0) | (end > self.length)).value, likely=False):

@@ -4,203 +4,258 @@ A few statistics at a time go through all three phases, so x is read from memory
 divisions and square roots share one vector.
 """
 
+import dataclasses
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 from llvmlite import ir
 
-from jaxnorm._backends.numba.kernels import lanes, steps
+from jaxnorm._backends.numba.kernels import accumulators, lanes, statistics, sweeps
+from jaxnorm._backends.numba.kernels.accumulators import Totals
+from jaxnorm._backends.numba.kernels.arguments import KernelArgs, each_buffer, store
 from jaxnorm._backends.numba.kernels.memory import SCALAR, Buffer
 from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
     POINTER,
     IRValue,
-    choose,
-    loop,
+    Tree,
+    cond,
+    fori_loop,
+    inlined,
     on_stack,
-    repeat,
     staged,
 )
-from jaxnorm._backends.numba.kernels.steps import Call, Context, run_of
-from jaxnorm._backends.numba.sizes import BLOCK, LANES, STRETCH, Rows, Stage
+from jaxnorm._backends.numba.kernels.sweeps import Context, run_of
+from jaxnorm._backends.numba.sizes import BLOCK, LANES, SEGMENT, Rows, Stage
 from jaxnorm._maths.problem import Arrays
 
-_FINISH = int(Stage.FINISH)
+_SUM_SLABS = int(Stage.SUM_SLABS)
 _BLOCK_ELEMENTS = BLOCK * LANES
+_Pair: TypeAlias = tuple[IRValue | None, IRValue | None]
 
 
 def _over_pieces(
-    call: Call,
-    size: Rows,
+    args: KernelArgs,
+    size: Rows[IRValue],
     outer: IRValue,
     index: IRValue,
     partials: IRValue | None,
-    attempt: IRValue | None,
-    body: Any,
-    state: Any,
-) -> Any:
-    """Runs `state = body(piece, context, state)` over the pieces of one statistic."""
+    load_constants: Callable[[IRValue, IRValue | None], Arrays],
+    body: Callable[[IRValue, Context, Tree], Tree],
+    state: Tree,
+) -> Tree:
+    """Runs `state = body(piece, context, state)` over the pieces of one statistic.
+
+    `index` counts over (middle, inner), and `partials` is where a slab's partial gradients start.
+    `load_constants` takes the index of the statistic, and that of its parameters if they have one.
+    """
     row = outer * size.middle * size.inner + index
     first = outer * size.outer_stride + index * size.row_stride
-    ahead = size.ahead
-    if call.variant.layout == "wide rows":
-        # A division costs as much as a short row.
-        inner = choose(size.inner > 1, lambda: divmod(index, size.inner)[1], lambda: size.inner - 1)
+    ahead = size.prefetch_distance
+    if args.variant.layout == "wide rows":
+        # Avoid the integer division where possible: it costs as much as a short row.
+        inner = cond(size.inner > 1, lambda: divmod(index, size.inner)[1], lambda: size.inner - 1)
         column = (inner - first) * size.width
         parameters = outer * size.inner * size.width + column
-        held = steps.constants(call, row, None, SCALAR, attempt)
+        constants = load_constants(row, None)
 
         def arrays(at: IRValue, count: IRValue | None) -> Arrays:
-            scale, bias = call.load((call.inputs.scale, call.inputs.bias), at + parameters, count)
-            return held._replace(scale=scale, bias=bias)
+            scale, bias = args.load((args.inputs.scale, args.inputs.bias), at + parameters, count)
+            return constants._replace(scale=scale, bias=bias)
 
         return body(
             first, Context(arrays, ahead, None if partials is None else partials + column), state
         )
 
-    def step(number: IRValue, state: Any) -> Any:
+    def step(number: IRValue, state: Tree) -> Tree:
         piece = first + number * size.piece_stride
-        parameter = piece if call.variant.layout == "pieces" else row
-        held = steps.constants(call, row, parameter, SCALAR, attempt)
-        return body(piece, Context(lambda *_: held, ahead), state)
+        parameter = piece if args.variant.layout == "pieces" else row
+        constants = load_constants(row, parameter)
+        return body(piece, Context(lambda *_: constants, ahead), state)
 
-    return repeat(size.pieces, step, state)
+    return fori_loop(size.pieces, step, state)
 
 
-@staged
-def _new_stash(call: Call, anchor: IRValue) -> Any:
-    """Room for the totals of a vector's worth of statistics."""
-
-    def allocate(_: IRValue) -> Buffer:
-        return Buffer(
-            anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER), None, "float64"
-        )
-
-    return jax.tree.map(allocate, steps.zeros(call, anchor))
+def _vector_on_stack(anchor: IRValue, dtype: str) -> Buffer:
+    return Buffer(anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER), None, dtype)
 
 
 @staged
-def gather(
-    call: Call,
-    size: Rows,
+def _totals_on_stack(args: KernelArgs, anchor: IRValue) -> Totals:
+    """A buffer for each sum, with a slot for each statistic that is finalized at once."""
+    zeros = accumulators.zeros(args, anchor)
+    return jax.tree.map(lambda _: _vector_on_stack(anchor, "float64"), zeros)
+
+
+@staged
+def _with_origins_on_stack(args: KernelArgs, anchor: IRValue) -> KernelArgs:
+    """One task makes both attempts, so it needs no shared memory for the origins."""
+    dtypes = args.variant.origin_dtypes
+    origins = jax.tree.map(lambda dtype: _vector_on_stack(anchor, dtype), dtypes)
+    return dataclasses.replace(args, origins=origins)
+
+
+@staged
+def reduce(
+    args: KernelArgs,
+    size: Rows[IRValue],
     outer: IRValue,
     index: IRValue,
     partials: IRValue,
     attempt: IRValue,
-    stash: Any,
+    row_totals: Totals,
     slot: IRValue,
     left: IRValue,
     right: IRValue,
 ) -> None:
-    """Stashes one statistic's totals, from `left` to `right` in each of its pieces."""
+    """Sums from `left` to `right` in each piece of one statistic, into a slot of `row_totals`."""
 
-    def gather_piece(piece: IRValue, context: Context, totals: Any) -> Any:
-        def gather_block(block: IRValue, totals: Any) -> Any:
+    def load_constants(row: IRValue, parameter: IRValue | None) -> Arrays:
+        if args.computes_statistics:
+            return Arrays(origin=statistics.load_origin(args, slot, SCALAR, attempt))
+        return sweeps.load_constants(args, row, parameter, SCALAR, with_sums=False)
+
+    def reduce_piece(piece: IRValue, context: Context, totals: Totals) -> Totals:
+        def reduce_block(block: IRValue, totals: Totals) -> Totals:
             done = left + block * _BLOCK_ELEMENTS
             length = lanes.clip(right - done, 0, _BLOCK_ELEMENTS)
-            return steps.add(
-                totals, steps.gather(call, run_of(piece * size.width + done, length), context)
+            return accumulators.add(
+                totals, sweeps.reduce(args, run_of(piece * size.width + done, length), context)
             )
 
-        totals = repeat(
-            divmod(right - left + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], gather_block, totals
+        totals = fori_loop(
+            divmod(right - left + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], reduce_block, totals
         )
-        if call.measures or call.variant.layout != "pieces":
+        if not isinstance(totals, Arrays) or args.variant.layout != "pieces":
             return totals
+        # Each piece has parameters of its own, whose gradients are now complete.
         own = jax.tree.map(lanes.add_lanes, totals._replace(sums=None))
-        steps.store_parameter_gradients(call, piece, SCALAR, own)
+        accumulators.store_parameter_gradients(args, piece, SCALAR, own)
+        assert isinstance(zeros, Arrays)
         return zeros._replace(sums=totals.sums)
 
-    zeros = steps.zeros(call, index, DOUBLE)
-    totals = _over_pieces(call, size, outer, index, partials, attempt, gather_piece, zeros)
-    steps.store(stash, slot, SCALAR, jax.tree.map(lanes.add_lanes, totals))
+    zeros = accumulators.zeros(args, index, DOUBLE)
+    totals = _over_pieces(args, size, outer, index, partials, load_constants, reduce_piece, zeros)
+    store(row_totals, slot, SCALAR, jax.tree.map(lanes.add_lanes, totals))
 
 
 @staged
-def settle(
-    call: Call, size: Rows, row: IRValue, count: IRValue, attempt: IRValue, stash: Any
-) -> Any:
-    totals = steps.each_buffer(lambda buffer: buffer.load(row.constant(0), count), stash)
-    if call.variant.layout == "rows":
-        steps.store_parameter_gradients(call, row, count, totals)
-    # Emitting reads these back at once, and would wait for their cache lines.
-    written = (call.results.statistics, call.results.sums)
-    steps.each_buffer(lambda buffer: buffer.prefetch(row + 4 * LANES, write=True), written)
-    return steps.settle(call, row, count, totals, size.pieces * size.width, attempt)
+def finalize(
+    args: KernelArgs,
+    size: Rows[IRValue],
+    row: IRValue,
+    count: IRValue,
+    attempt: IRValue,
+    row_totals: Totals,
+) -> IRValue | bool:
+    """Finalizes `count` statistics from `row` on. Returns whether to attempt them again."""
+    first_slot = row.constant(0)
+    totals = each_buffer(lambda buffer: buffer.load(first_slot, count), row_totals)
+    if args.variant.layout == "rows":
+        accumulators.store_parameter_gradients(args, row, count, totals)
+    # The apply phase reads these back at once, so fetch the cache lines of later rows early.
+    written = (args.results.statistics, args.results.sums)
+    each_buffer(lambda buffer: buffer.prefetch(row + 4 * LANES, write=True), written)
+    return statistics.finalize(
+        args, row, first_slot, count, totals, size.pieces * size.width, attempt
+    )
 
 
 @staged
-def emit(
-    call: Call, size: Rows, outer: IRValue, index: IRValue, left: IRValue, right: IRValue
+def apply(
+    args: KernelArgs,
+    size: Rows[IRValue],
+    outer: IRValue,
+    index: IRValue,
+    left: IRValue,
+    right: IRValue,
 ) -> None:
-    def emit_piece(piece: IRValue, context: Context, _: None) -> None:
-        steps.emit(call, piece * size.width + left, right - left, context)
+    def load_constants(row: IRValue, parameter: IRValue | None) -> Arrays:
+        return sweeps.load_constants(args, row, parameter, SCALAR, with_sums=True)
 
-    _over_pieces(call, size, outer, index, None, None, emit_piece, None)
+    def apply_piece(piece: IRValue, context: Context, _: None) -> None:
+        sweeps.apply(args, piece * size.width + left, right - left, context)
+
+    _over_pieces(args, size, outer, index, None, load_constants, apply_piece, None)
 
 
 @staged
-def clear_partials(call: Call, start: IRValue, length: IRValue, distance: IRValue | None) -> None:
-    """Clears partial gradients, after adding them to those `distance` before them."""
-    buffers = (call.results.dscale, call.results.dbias)
+def clear_partials(
+    args: KernelArgs, start: IRValue, length: IRValue, distance: IRValue | None
+) -> None:
+    """Zeroes a run of partial gradients, after adding it to the run `distance` back, if given."""
+    buffers = (args.results.dscale, args.results.dbias)
 
     def step(at: IRValue, count: IRValue | None, _: None) -> None:
         if distance is not None:
-            both = (call.load(buffers, where, count) for where in (at - distance, at))
-            steps.store(buffers, at - distance, count, jax.tree.map(operator.add, *both))
-        steps.store(buffers, at, count, (at.constant(0, call.compute),) * 2)
+            both = (args.load(buffers, where, count) for where in (at - distance, at))
+            store(buffers, at - distance, count, jax.tree.map(operator.add, *both))
+        store(buffers, at, count, (at.constant(0, args.compute),) * 2)
 
-    if call.variant.layout == "wide rows":
-        steps.sweep(run_of(start, length), step)
+    if args.variant.layout == "wide rows":
+        sweeps.sweep(run_of(start, length), step, None)
 
 
 @staged
-def _add_slabs(call: Call, size: Rows, index: IRValue) -> None:
-    """Leaves one stretch of the parameter gradients in the first slab's partial sums."""
-    buffers, span = (call.results.dscale, call.results.dbias), size.inner * size.width
-    outer, stretch = divmod(index, divmod(span + (STRETCH - 1), STRETCH)[0])
+def _add_slabs(args: KernelArgs, size: Rows[IRValue], index: IRValue) -> None:
+    """Sums one segment of all slabs' partial gradients into the first slab's."""
+    buffers, span = (args.results.dscale, args.results.dbias), size.inner * size.width
+    outer, segment = divmod(index, divmod(span + (SEGMENT - 1), SEGMENT)[0])
 
     def step(at: IRValue, count: IRValue | None, _: None) -> None:
-        def add_slab(slab: IRValue, totals: Any) -> Any:
-            return steps.add(totals, call.load(buffers, at + slab * size.levels * span, count))
+        def add_slab(slab: IRValue, totals: _Pair) -> _Pair:
+            return accumulators.add(
+                totals, args.load(buffers, at + slab * size.levels * span, count)
+            )
 
-        zeros = steps.each_buffer(lambda _: at.constant(0, ir.VectorType(DOUBLE, LANES)), buffers)
-        steps.store(buffers, at, count, repeat(size.slabs, add_slab, zeros))
+        zeros = each_buffer(lambda _: at.constant(0, ir.VectorType(DOUBLE, LANES)), buffers)
+        store(buffers, at, count, fori_loop(size.slabs, add_slab, zeros))
 
-    if call.variant.layout == "wide rows":
-        start = outer * size.slabs * size.levels * span + stretch * STRETCH
-        steps.sweep(run_of(start, lanes.clip(span - stretch * STRETCH, 0, STRETCH)), step)
+    if args.variant.layout == "wide rows":
+        start = outer * size.slabs * size.levels * span + segment * SEGMENT
+        sweeps.sweep(run_of(start, lanes.clip(span - segment * SEGMENT, 0, SEGMENT)), step, None)
 
 
-@loop
-def task(call: Any, size: Any, stage: int, unit: int) -> bool:
-    """Runs one slab of rows that share their parameters, or adds up what the slabs left."""
-    if stage == _FINISH:
-        _add_slabs(call, size, unit)
+@inlined
+def task(given: KernelArgs, size: Rows[int], stage: int, item: int) -> bool:
+    """Runs one slab of rows that share their parameters, or sums the slabs' gradients."""
+    args = _with_origins_on_stack(given, item)
+    if stage == _SUM_SLABS:
+        _add_slabs(args, size, item)
         return False
-    outer, slab = divmod(unit, size.slabs)
+    outer, slab = divmod(item, size.slabs)
     first = slab * size.slab_rows
     last = min(first + size.slab_rows, size.middle)
-    stash, span = _new_stash(call, unit), size.inner * size.width
+    row_totals, span = _totals_on_stack(args, item), size.inner * size.width
     # Parameter gradients are summed over a block of rows, then over blocks, to keep sums short.
-    slab_sums = unit * size.levels * span
-    clear_partials(call, slab_sums, size.levels * span, None)
+    slab_sums = item * size.levels * span
+    clear_partials(args, slab_sums, size.levels * span, None)
     for block in range(first, last, BLOCK):
         sums = slab_sums if block == first else slab_sums + span
         head, end = block * size.inner, min(block + BLOCK, last) * size.inner
         while head < end:
-            count, row = min(size.batch, end - head), outer * size.middle * size.inner + head
+            count, row = min(size.rows_at_once, end - head), outer * size.middle * size.inner + head
             for attempt in range(2):
                 for slot in range(count):
-                    gather(
-                        call, size, outer, head + slot, sums, attempt, stash, slot, 0, size.width
+                    reduce(
+                        args,
+                        size,
+                        outer,
+                        head + slot,
+                        sums,
+                        attempt,
+                        row_totals,
+                        slot,
+                        0,
+                        size.width,
                     )
-                if not settle(call, size, row, count, attempt, stash):
+                if not finalize(args, size, row, count, attempt, row_totals):
                     break
             for slot in range(count):
-                emit(call, size, outer, head + slot, 0, size.width)
+                apply(args, size, outer, head + slot, 0, size.width)
             head += count
         if block != first:
-            clear_partials(call, sums, span, span)
+            clear_partials(args, sums, span, span)
     return False

@@ -7,13 +7,15 @@ are, `if array is None` costs nothing, and the order of every sum is the one tha
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
 
 BOOL, BYTE, INT16, INT32, INT64 = map(ir.IntType, (1, 8, 16, 32, 64))
@@ -22,7 +24,11 @@ FLOAT, DOUBLE, POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 """Kernels neither raise nor allocate, so they need nothing from Numba when they run."""
 
-loop = numba.njit(inline="always", **OPTIONS)
+inlined = numba.njit(inline="always", **OPTIONS)
+"""For ordinary Numba code: integer control flow around calls of `staged` functions."""
+
+Tree = TypeVar("Tree")
+"""A pytree of `IRValue`s."""
 
 
 def element_type(kind: ir.Type) -> ir.Type:
@@ -30,18 +36,18 @@ def element_type(kind: ir.Type) -> ir.Type:
 
 
 def _binary(floating: str, integer: str, swapped: bool = False) -> Callable[..., "IRValue"]:
-    def method(self: "IRValue", other: Any) -> "IRValue":
+    def method(self: "IRValue", other: "IRValue | float") -> "IRValue":
         left, right = self.match(other)[:: -1 if swapped else 1]
         if isinstance(element_type(left.type), ir.IntType):
             return self.emit(integer, left, right)
-        # Contraction only: reassociation would fold the two parts of the mean into one.
+        # Allow fused multiply-adds, but no reassociation: it would merge the pivot and the shift.
         return self.emit(floating, left, right, flags=("contract",))
 
     return method
 
 
 def _comparison(symbol: str) -> Callable[..., "IRValue"]:
-    def method(self: "IRValue", other: Any) -> "IRValue":
+    def method(self: "IRValue", other: "IRValue | float") -> "IRValue":
         integer = isinstance(element_type(self.type), ir.IntType)
         return self.emit("icmp_signed" if integer else "fcmp_ordered", symbol, *self.match(other))
 
@@ -54,7 +60,8 @@ class IRValue:
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value, self.type = builder, value, value.type
 
-    def emit(self, instruction: str, *operands: Any, **options: Any) -> "IRValue":
+    def emit(self, instruction: str, *operands: object, **options: object) -> "IRValue":
+        """Appends an instruction, named as the method of llvmlite's `IRBuilder`."""
         values = (item.value if isinstance(item, IRValue) else item for item in operands)
         return IRValue(self.builder, getattr(self.builder, instruction)(*values, **options))
 
@@ -65,7 +72,7 @@ class IRValue:
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.emit("call", function, [argument.value for argument in arguments])
 
-    def constant(self, number: Any, kind: ir.Type | None = None) -> "IRValue":
+    def constant(self, number: float, kind: ir.Type | None = None) -> "IRValue":
         kind = kind or self.type
         number = int(number) if isinstance(element_type(kind), ir.IntType) else float(number)
         lanes = [number] * kind.count if isinstance(kind, ir.VectorType) else number
@@ -76,7 +83,7 @@ class IRValue:
         is_vector = isinstance(self.type, ir.VectorType)
         return ir.VectorType(element, self.type.count) if is_vector else element
 
-    def spread(self, other: "IRValue") -> "IRValue":
+    def splat(self, other: "IRValue") -> "IRValue":
         """Repeats a scalar in as many lanes as `other` has."""
         kind = other.shaped(element_type(self.type))
         if isinstance(self.type, ir.VectorType) or kind == self.type:
@@ -84,9 +91,10 @@ class IRValue:
         first = self.emit("insert_element", ir.Constant(kind, None), self, INT32(0))
         return self.emit("shuffle_vector", first, first, ir.Constant(other.shaped(INT32), None))
 
-    def match(self, other: Any) -> tuple["IRValue", "IRValue"]:
+    def match(self, other: "IRValue | float") -> tuple["IRValue", "IRValue"]:
+        """Both operands as `IRValue`s with the same number of lanes."""
         other = other if isinstance(other, IRValue) else self.constant(other)
-        return self.spread(other), other.spread(self)
+        return self.splat(other), other.splat(self)
 
     __add__ = __radd__ = _binary("fadd", "add")
     __mul__ = __rmul__ = _binary("fmul", "mul")
@@ -97,24 +105,24 @@ class IRValue:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__ = _comparison("==")  # type: ignore[assignment]
 
-    def __divmod__(self, other: Any) -> tuple["IRValue", "IRValue"]:
+    def __divmod__(self, other: "IRValue | float") -> tuple["IRValue", "IRValue"]:
         return self.emit("udiv", *self.match(other)), self.emit("urem", *self.match(other))
 
     def __neg__(self) -> "IRValue":
         return self.emit("fneg", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("A IRValue is not known until the kernel runs.")
+        raise TypeError("An IRValue is not known until the kernel runs.")
 
 
 def on_stack(anchor: IRValue, size: int) -> IRValue:
-    """The address of `size` bytes that last as long as the function that `anchor` is in."""
+    """The address of `size` bytes of stack. `anchor` is any value of the function being built."""
     with anchor.builder.goto_entry_block():
         words = anchor.emit("alloca", ir.ArrayType(INT64, size // 8))
     return anchor.emit("ptrtoint", words, INT64)
 
 
-def repeat(count: IRValue, body: Callable[[IRValue, Any], Any], state: Any) -> Any:
+def fori_loop(count: IRValue, body: Callable[[IRValue, Tree], Tree], state: Tree) -> Tree:
     """`for index in range(count): state = body(index, state)`, for a pytree of `IRValue`s.
 
     The loop is never unrolled: its trip count is often too small to repay that.
@@ -140,8 +148,10 @@ def repeat(count: IRValue, body: Callable[[IRValue, Any], Any], state: Any) -> A
     return state
 
 
-def choose(condition: IRValue, chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
-    """`chosen() if condition else other()`, where both give a `IRValue` or both give `None`."""
+def cond(
+    condition: IRValue, chosen: Callable[[], IRValue | None], other: Callable[[], IRValue | None]
+) -> Any:
+    """`chosen() if condition else other()`, where both give an `IRValue` or both give `None`."""
     builder, ends = condition.builder, []
     with builder.if_else(condition.value) as branches:
         for branch, function in zip(branches, (chosen, other), strict=True):
@@ -151,6 +161,7 @@ def choose(condition: IRValue, chosen: Callable[[], Any], other: Callable[[], An
         return None
     merged = condition.emit("phi", ends[0][0].type)
     for value, block in ends:
+        assert value is not None
         merged.value.add_incoming(value.value, block)
     return merged
 
@@ -158,25 +169,25 @@ def choose(condition: IRValue, chosen: Callable[[], Any], other: Callable[[], An
 class _Bundle(types.Type):
     """A pytree of `IRValue`s, which Numba passes from one staged function to the next."""
 
-    def __init__(self, tree: Any, members: tuple[ir.Type, ...]) -> None:
+    def __init__(self, tree: jax.tree_util.PyTreeDef, members: tuple[ir.Type, ...]) -> None:
         self.tree, self.members = tree, members
         super().__init__(f"Bundle{abs(hash((tree, members))):x}")
 
     @property
-    def key(self) -> Any:
+    def key(self) -> object:
         return self.tree, self.members
 
 
 @register_model(_Bundle)
 class _BundleModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _Bundle) -> None:
+    def __init__(self, manager: object, kind: _Bundle) -> None:
         super().__init__(manager, kind, ir.LiteralStructType(kind.members))
 
 
 _NATIVE = {INT64: types.int64, BOOL: types.boolean}
 
 
-def _unpack(kind: Any, value: IRValue) -> Any:
+def _unpack(kind: types.Type, value: IRValue) -> object:
     if kind == types.none:
         return None
     if isinstance(kind, _Bundle):
@@ -189,8 +200,11 @@ def _unpack(kind: Any, value: IRValue) -> Any:
     return value
 
 
-def _pack(builder: ir.IRBuilder, result: Any) -> tuple[Any, ir.Value | None]:
-    """Integers, flags and records of integers are for Numba to read. All else is opaque to it."""
+def _pack(builder: ir.IRBuilder, result: Any) -> tuple[types.Type, ir.Value | None]:
+    """A result as a Numba value. Numba can read integers, flags and named tuples of integers.
+
+    Anything else becomes a `_Bundle`, which it can only pass on.
+    """
     if result is None:
         return types.none, None
     if isinstance(result, bool):
@@ -208,26 +222,30 @@ def _pack(builder: ir.IRBuilder, result: Any) -> tuple[Any, ir.Value | None]:
     return kind, packed
 
 
-def staged(function: Callable[..., Any]) -> Any:
+def staged(function: Callable[..., object]) -> Callable[..., Any]:
     """Makes a Python function of `IRValue`s callable from Numba, inlined."""
 
-    def expand(builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[Any, ir.Value | None]:
+    def expand(
+        builder: ir.IRBuilder, kinds: Sequence[types.Type], values: Sequence[ir.Value]
+    ) -> tuple[types.Type, ir.Value | None]:
         arguments = map(_unpack, kinds, (IRValue(builder, value) for value in values))
         return _pack(builder, function(*arguments))
 
     @functools.cache
-    def signature(*kinds: Any) -> Any:
+    def signature(*kinds: types.Type) -> Signature:
         """Finds the result's type by a dry run into a module that is thrown away."""
         manager = numba.core.datamodel.default_manager
         inputs = [manager[kind].get_value_type() for kind in kinds]
         scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), inputs), "scratch")
         return expand(ir.IRBuilder(scratch.append_basic_block()), kinds, scratch.args)[0](*kinds)
 
-    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, typed: Signature, values: Sequence[ir.Value]
+    ) -> ir.Value:
         return expand(builder, typed.args, values)[1] or context.get_dummy_value()
 
     @functools.wraps(function)
-    def define(_: Any, *kinds: Any) -> Any:
+    def define(_: object, *kinds: types.Type) -> object:
         return signature(*map(types.unliteral, kinds)), generate
 
     own = inspect.signature(function)
