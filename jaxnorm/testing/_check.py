@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,13 @@ from jaxnorm.testing._rules import Forward, Reverse, Rule
 from jaxnorm.testing._site import Site, step_scale
 
 _REPEATS = 6
-"""A small random mask can come out the same a few times in a row."""
+"""Calls made to detect randomness. A small dropout mask can repeat a few times by chance."""
 
 
 @np.errstate(all="ignore")
 def check_gradients(
     f: Callable,
-    args: Sequence[Any],
+    args: Sequence[object],
     *,
     order: int = 2,
     modes: Sequence[Mode] = ("fwd", "rev"),
@@ -62,7 +61,7 @@ def check_gradients(
     arguments = {argument_name(f, position): part for position, part in positions.items()}
 
     def report(wide: bool) -> Report:
-        # A stream of its own: a direction parallel to data drawn from the same seed tests little.
+        # A child stream: if the user's data came from this seed, directions would parallel it.
         random = np.random.default_rng(seed).spawn(1)[0]
         scale, dtype = step_scale(function, point, wide), function.precision(point, wide=False)
         outputs = function.outputs.each()
@@ -80,7 +79,7 @@ def check_gradients(
 
     with _advice_on_modes():
         result = with_reference(function, point, report)
-    # Each program was traced on its own, so a function that changes from call to call looks faulty.
+    # f and its rules are traced separately, so if f is random, a correct rule looks wrong.
     if not result and (change := _find_change(function, point, modes[0], ", ".join(arguments))):
         return dataclasses.replace(result, checks=(change,))
     return result
@@ -88,7 +87,7 @@ def check_gradients(
 
 def assert_gradients(
     f: Callable,
-    args: Sequence[Any],
+    args: Sequence[object],
     *,
     order: int = 2,
     modes: Sequence[Mode] = ("fwd", "rev"),
@@ -198,18 +197,19 @@ def _check_site(site: Site, modes: Sequence[Mode]) -> list[Check]:
 
 
 class _Finding:
-    """A check, and the few numbers that put it in the context of the others at its site."""
+    """A check, with what `conclude` needs to weigh it against the others at its site."""
 
     def __init__(self, argument: str, comparison: Comparison) -> None:
         self.check = comparison.check()
         self.argument, self.output = argument, comparison.output
         self.singular, self.vanishes = comparison.singular, comparison.vanishes
         self.size, self.precision = comparison.size, comparison.rule.site.precision
-        self.hidden = comparison.uncertainty / comparison.resolution
+        self.noise_floor = comparison.uncertainty / comparison.resolution
         outputs = comparison.rule.outputs
         self.constant = not any(central[outputs].any() for central in comparison.slope.central)
 
     def conclude(self, findings: list["_Finding"]) -> Check:
+        """The check, made inconclusive where it proves nothing, as when zero matches zero."""
         check = self.check
         if check.cause == NOT_FINITE and any(other.singular for other in findings):
             cause = "The rule is not finite, perhaps from a pole or kink in another argument."
@@ -222,7 +222,7 @@ class _Finding:
                 f"Check the outputs before they are summed, or close over this argument."
             )
         elif self.constant or any(
-            o.size >= self.hidden for o in findings if o.output == self.output
+            o.size >= self.noise_floor for o in findings if o.output == self.output
         ):
             return check
         else:
@@ -234,10 +234,10 @@ def _add_context(check: Check, checks: list[Check]) -> Check:
     if check.verdict != "fail" or check.order == 0:
         return check
     peers = [other for other in checks if other.order == check.order]
-    sound = {other.mode for other in peers} - {o.mode for o in peers if o.verdict != "pass"}
+    passing = {other.mode for other in peers} - {o.mode for o in peers if o.verdict != "pass"}
     notes = [check.cause]
-    if sound:
-        notes.append(f"The modes disagree: {' and '.join(sorted(sound))} passed.")
+    if passing:
+        notes.append(f"The modes disagree: {' and '.join(sorted(passing))} passed.")
     if check.order > 1:
         notes.append("No lower order fails.")
     return dataclasses.replace(check, cause=" ".join(notes))

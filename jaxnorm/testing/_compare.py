@@ -1,21 +1,20 @@
 """One check: a rule against the reference along one direction.
 
-The rule is run twice. In float64 it is set against the differences, which tests its formula to
-many digits whatever the user's dtype. Then the run in the user's dtype, on the user's device, is
-set against the float64 one, entry by entry, and may differ by what rounding explains.
+The rule is run twice. The float64 run, `exact`, is compared with finite differences, which tests
+the formula to many digits whatever the user's dtype. The run in the user's dtype and on the user's
+device, `actual`, is then compared with `exact`. They may differ by what rounding explains.
 """
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm.testing._differences import Slope
 from jaxnorm.testing._layout import Vector, epsilon, magnitude, norm
-from jaxnorm.testing._locate import Entry, likely_cause, rounds_unseen, search
+from jaxnorm.testing._locate import Entry, likely_cause, looks_like_staircase, search
 from jaxnorm.testing._report import Check, Verdict
-from jaxnorm.testing._rounding import unexplained
+from jaxnorm.testing._rounding import beyond_rounding
 from jaxnorm.testing._rules import Rule
 
 NOT_FINITE = (
@@ -41,7 +40,7 @@ class Comparison:
         self.singular = bool(self.slope.singular[rule.outputs].any())
         self.size = norm(self.slope.value[rule.outputs])
         self.uncertainty = norm(self.slope.error[rule.outputs])
-        # A reference must have a third of its dtype's digits, or all of the user's.
+        # To count, differences must resolve a third of their dtype's digits, or all of the user's.
         self.resolution = max(epsilon(site.precision) ** (1 / 3), epsilon(site.dtype))
         self.vanishes = self.size <= self.uncertainty and not self.singular
 
@@ -49,20 +48,21 @@ class Comparison:
         return self._formula() or self._singularity() or self._rounding() or self._resolution()
 
     def _formula(self) -> Check | None:
+        """Compares `exact` with the differences. Here and below, `None` means no objection."""
         rule, direction = self.rule, self.direction
         broken = ~np.isfinite(self.exact.value[self.involved])
         if broken.any() and not self.singular:
             return self._at(self.involved[np.argmax(broken)], "fail", NOT_FINITE)
         if not self.gap.excess.any():
             return None
-        if rounds_unseen(rule, self.slope, self.gap):
+        if looks_like_staircase(rule, self.slope, self.gap):
             return self._along("inconclusive", _STAIRCASE)
 
         # The formula is inexact, but perhaps by less than the user's dtype can tell, as when it
         # holds a rounded constant. A single entry shows that more sharply than a sum over all.
         for entry in search(rule, direction, self.slope, self.gap):
             if entry.exceeds(self.size / norm(direction)):
-                if rounds_unseen(rule, entry.slope, entry.gap):
+                if looks_like_staircase(rule, entry.slope, entry.gap):
                     return self._entry(entry, "inconclusive", _STAIRCASE)
                 return self._entry(entry, "fail", likely_cause(entry, self.gap))
         rounded = rule.evaluate(direction, rule.site.wide, rule.site.dtype)
@@ -92,20 +92,21 @@ class Comparison:
         )
 
     def _rounding(self) -> Check | None:
+        """Compares `actual` with `exact`."""
         exact, dtype = self.exact, self.rule.site.dtype
-        excess = unexplained(self.actual, exact, self.involved)
+        excess = beyond_rounding(self.actual, exact, self.involved)
         if not excess.any():
             return None
         worst = self.involved[np.argmax(excess)]
         size = magnitude(exact.value[self.involved]).max()
-        # The powers in a right rule pass float16's 65,504 even at ordinary inputs.
+        # Even in a correct rule, intermediate powers can exceed float16's maximum of 65,504.
         limit = float(jnp.finfo(dtype).max)
         if np.isinf(excess).any() and (limit < 1e5 or size > np.sqrt(limit)):
             cause = f"The rule is right in float64 but not finite in {dtype}: a likely overflow."
             return self._at(worst, "inconclusive", cause)
 
-        # Deep in saturation, a rule such as 1 - tanh(x)^2 gives 0 at every nudge. The terms that
-        # cancel there show at smaller inputs.
+        # Deep in saturation, a rule such as 1 - tanh(x)^2 gives 0 however x is nudged. Smaller
+        # inputs show the size of the terms that cancel, and so how much rounding can lose.
         shrunk = exact.point.copy()
         shrunk[: self.rule.site.original_size] /= 16
         terms = exact.function.outputs.largest(exact.function(shrunk, exact.wide))[self.involved]
@@ -118,6 +119,7 @@ class Comparison:
         return self._at(worst, "fail", cause)
 
     def _resolution(self) -> Check:
+        """Passes, unless the comparisons were too coarse to have shown a fault."""
         site = self.rule.site
         if self.vanishes:
             return dataclasses.replace(self._along("pass"), error=0.0)
@@ -126,7 +128,7 @@ class Comparison:
             if site.precision != np.float64:
                 reason = f"f rounds to {site.precision} internally"
             return self._along("inconclusive", f"The differences are too uncertain: {reason}.")
-        # One or two entries can be small by chance, next to an error that is not.
+        # With only a few entries, the derivative could be this small by chance.
         exact, actual = self.exact.value[self.involved], self.actual.value[self.involved]
         if exact.size >= 8 and norm(actual - exact) > norm(exact) / 2:
             cause = f"The formula is right, but rounding in {site.dtype} swamps the derivative."
@@ -172,7 +174,7 @@ class Comparison:
             analytic,
             error=abs(analytic - numeric) / size,
             tolerance=entry.gap.allowed[row] + epsilon(self.rule.site.dtype) * size,
-            unit=entry.unit,
+            divisor=entry.divisor,
         )
         argument, index = self.rule.site.function.inputs.locate(entry.number)
         return dataclasses.replace(check, argument=argument, index=index)
@@ -183,10 +185,10 @@ class Comparison:
         cause: str,
         slope: Slope,
         row: int,
-        analytic: Any,
-        error: Any,
-        tolerance: Any,
-        unit: float = 1.0,
+        analytic: float,
+        error: float,
+        tolerance: float,
+        divisor: float = 1.0,
     ) -> Check:
         rule, site = self.rule, self.rule.site
         output, output_index = self.output, None
@@ -198,13 +200,13 @@ class Comparison:
             mode="-over-".join([rule.mode, *site.modes]),
             argument=self.argument,
             output=output,
-            analytic=float(analytic / unit),
-            numeric=float(rule.project(slope.value)[row] / unit),
-            reference_error=float(rule.combine(rule.weigh(slope.error), True)[row] / abs(unit)),
+            analytic=float(analytic / divisor),
+            numeric=float(rule.project(slope.value)[row] / divisor),
+            reference_error=float(rule.combine(rule.weigh(slope.error), True)[row] / abs(divisor)),
             error=float(error),
-            tolerance=float(tolerance / abs(unit)),
+            tolerance=float(tolerance / abs(divisor)),
             output_index=output_index,
             cause=cause,
             steps=tuple(slope.steps.tolist()),
-            differences=tuple(float(rule.project(each)[row] / unit) for each in slope.central),
+            differences=tuple(float(rule.project(each)[row] / divisor) for each in slope.central),
         )

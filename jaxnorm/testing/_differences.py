@@ -1,6 +1,6 @@
 """The reference: the slope of a path t -> f(t) at 0, with an error estimate for every entry.
 
-On a ladder of steps h, each `ratio` times the last,
+On a ladder of steps h, each rung `ratio` times the one below,
 
     central(h) = (f(h) - f(-h)) / 2h        = slope + a h^2 + b h^4 + ...
     bend(h)    = (f(h) - 2 f(0) + f(-h)) / h = jump  + c h   + d h^3 + ...
@@ -21,7 +21,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxnorm.testing._layout import Layout, Vector, magnitude, norm
+from jaxnorm.testing._layout import Vector, VectorLayout, magnitude, norm
 
 _LARGEST_STEP = 0.5
 # Uneven, because the rounding errors of evenly spaced points can fall on a line.
@@ -45,14 +45,14 @@ class Slope:
 
 def differentiate(
     path: Callable[[float], Vector],
-    layout: Layout,
+    layout: VectorLayout,
     epsilon: float,
     least_noise: Vector | None = None,
     thorough: bool = False,
 ) -> Slope:
     """Differentiate a path that is computed to relative precision `epsilon`.
 
-    `least_noise` is the rounding of f, which the path may not show. `thorough` spends twice the
+    `least_noise` is a lower bound on f's rounding error. `thorough` spends twice the
     evaluations to gain the last two digits.
     """
     ratio, depth = (2.0, 7) if thorough else (4.0, 3) if epsilon < 1e-10 else (2.0, 3)
@@ -61,7 +61,7 @@ def differentiate(
     centre = path(0.0)
     noise = _noise(path, centre, 4 * steps[0], layout, epsilon)
     if least_noise is not None:
-        # Far more than rounding means a pole within the smallest step, and nothing to trust.
+        # Noise far above rounding means a pole within the smallest step, so no step is usable.
         is_rough = noise * math.sqrt(epsilon) > least_noise
         noise = np.where(is_rough, np.inf, np.maximum(noise, least_noise))
 
@@ -116,9 +116,13 @@ def _extrapolate(
 
 
 def _noise(
-    path: Callable[[float], Vector], centre: Vector, span: float, layout: Layout, epsilon: float
+    path: Callable[[float], Vector],
+    centre: Vector,
+    span: float,
+    layout: VectorLayout,
+    epsilon: float,
 ) -> Vector:
-    """A bound on the rounding error of f, from what a parabola leaves of it over a short span.
+    """A bound on the rounding error of f: the residuals of a parabola fitted over a short span.
 
     The span lies to one side and leaves out 0, so that a kink or a jump there is not noise.
     """
@@ -128,7 +132,7 @@ def _noise(
     residuals = basis.T @ (samples - samples[0])
     measured = 1.25 * np.abs(residuals).mean(axis=0)  # The standard deviation, without squares.
 
-    # Where f saturates, as 1 - tanh(x)^2 does, it stands still over the span and yet is only as
+    # Where f saturates, as 1 - tanh(x)^2 does, it is constant over the span, and yet only as
     # precise as the unsaturated entries beside it.
     def floor(_: object, values: Vector) -> Vector:
         sizes = magnitude(values)

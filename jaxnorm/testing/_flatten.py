@@ -5,19 +5,18 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm.testing._function import Function
-from jaxnorm.testing._layout import Layout, Leaf, Vector, join
+from jaxnorm.testing._layout import Leaf, Vector, VectorLayout, join
 from jaxnorm.testing._precision import precision_of
 from jaxnorm.testing._runtime import Runtime
 
 
-def flatten(f: Callable, args: Sequence[Any]) -> tuple[Function, Vector, dict[int, range]]:
+def flatten(f: Callable, args: Sequence[object]) -> tuple[Function, Vector, dict[int, range]]:
     """Return the Function, the point `args`, and the leaves of each argument that has any."""
     if not callable(f):
         raise TypeError(f"f must be callable, but it is of type {type(f).__name__}.")
@@ -27,7 +26,7 @@ def flatten(f: Callable, args: Sequence[Any]) -> tuple[Function, Vector, dict[in
             f"{type(args).__name__}. For one argument, pass (x,)."
         )
     arrays: list[jax.Array] = []
-    slots: list[Any] = []
+    slots: list[object] = []
     arguments = {}
     for position, argument in enumerate(args):
         first = len(arrays)
@@ -72,6 +71,8 @@ def argument_name(f: Callable, position: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Variable:
+    """Marks the place of a floating-point leaf among the leaves of the arguments."""
+
     leaf: Leaf
     is_complex: bool
 
@@ -82,7 +83,7 @@ class _Variable:
 @functools.lru_cache(maxsize=8)
 def _build(
     f: Callable,
-    structure: Any,
+    structure: jax.tree_util.PyTreeDef,
     slots: tuple,
     inputs: tuple[Leaf, ...],
     outputs: tuple[Leaf, ...],
@@ -92,11 +93,11 @@ def _build(
     def call(*arrays: jax.Array) -> list[jax.Array]:
         return [*_named_outputs(f, structure, slots, *arrays).values()]
 
-    return Function(call, Layout(inputs), Layout(outputs), Runtime(traceable, widens))
+    return Function(call, VectorLayout(inputs), VectorLayout(outputs), Runtime(traceable, widens))
 
 
 def _named_outputs(
-    f: Callable, structure: Any, slots: Sequence, *arrays: jax.Array
+    f: Callable, structure: jax.tree_util.PyTreeDef, slots: Sequence, *arrays: jax.Array
 ) -> dict[str, jax.Array]:
     values = map(jnp.asarray, arrays)
     leaves = [slot.restore(next(values)) if type(slot) is _Variable else slot for slot in slots]
@@ -114,7 +115,7 @@ def _describe_outputs(
     """The floating-point outputs, and the two settings of the function's `Runtime`."""
     try:
         program, outputs = jax.make_jaxpr(call, return_shape=True)(*arrays)
-        # If f keeps float64, a cast to float32 in its rule is a fault, and has to stay in sight.
+        # If f computes in float64, a cast to float32 in its rule is a fault that widening hides.
         widens = precision_of(program.jaxpr) != np.float64
         traceable = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
@@ -125,12 +126,13 @@ def _describe_outputs(
     return leaves, traceable, widens
 
 
-def _is_floating(value: Any) -> bool:
-    is_number = isinstance(value, jax.Array | np.ndarray | np.generic | float | complex)
-    return is_number and jnp.issubdtype(jnp.result_type(value), jnp.inexact) and np.size(value) > 0
+def _is_floating(value: object) -> bool:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | complex):
+        return False
+    return jnp.issubdtype(jnp.result_type(value), jnp.inexact) and np.size(value) > 0
 
 
-def _as_real(value: Any) -> jax.Array:
+def _as_real(value: jax.typing.ArrayLike) -> jax.Array:
     """A complex array gains a last axis that holds its real and imaginary parts."""
     array = jnp.asarray(value)
     return jnp.stack([array.real, array.imag], axis=-1) if jnp.iscomplexobj(array) else array

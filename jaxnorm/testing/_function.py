@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm.testing._layout import Layout, Vector, join
+from jaxnorm.testing._layout import Vector, VectorLayout, join
 from jaxnorm.testing._runtime import Program, Runtime
 
 Mode = Literal["fwd", "rev"]
-Arrays = Sequence[jax.Array]
+ArrayList = Sequence[jax.Array]
 
 
 class Function:
@@ -24,7 +24,11 @@ class Function:
     """
 
     def __init__(
-        self, call: Callable[..., Arrays], inputs: Layout, outputs: Layout, runtime: Runtime
+        self,
+        call: Callable[..., ArrayList],
+        inputs: VectorLayout,
+        outputs: VectorLayout,
+        runtime: Runtime,
     ) -> None:
         self.inputs, self.outputs = inputs, outputs
         self._call, self._runtime = call, runtime
@@ -67,7 +71,7 @@ class Function:
     def forward(self, active: range) -> "Function":
         """(inputs, tangents of the active inputs) -> tangents of all outputs."""
 
-        def call(*arrays: jax.Array) -> Arrays:
+        def call(*arrays: jax.Array) -> ArrayList:
             function, primals, tangents = self._restrict(arrays, active)
             return jax.jvp(function, primals, tangents)[1]
 
@@ -76,12 +80,12 @@ class Function:
     def reverse(self, active: range, used: range) -> "Function":
         """(inputs, cotangents of the used outputs) -> cotangents of the active inputs."""
 
-        def call(*arrays: jax.Array) -> Arrays:
+        def call(*arrays: jax.Array) -> ArrayList:
             function, primals, cotangents = self._restrict(arrays, active)
 
-            # Sums, so that no cotangent has to match the sharding of its output. The other
-            # outputs are dropped, which gives a custom rule symbolic zeros for them.
-            def products(*primals: jax.Array) -> Arrays:
+            # Differentiating sum(output * cotangent) spares matching each output's sharding.
+            # Other outputs are dropped, which gives a custom rule symbolic zeros for them.
+            def products(*primals: jax.Array) -> ArrayList:
                 outputs = function(*primals)[used.start : used.stop]
                 return [
                     jnp.sum(output * cotangent.astype(output.dtype))
@@ -92,7 +96,7 @@ class Function:
             return pullback([jnp.ones_like(total) for total in sums])
 
         name = self.outputs.leaves[used.start].name
-        gradients = Layout(
+        gradients = VectorLayout(
             dataclasses.replace(leaf, name=f"grad({name}, {leaf.name})", weak=False, sharding=None)
             for leaf in self.inputs[active].leaves
         )
@@ -101,22 +105,22 @@ class Function:
     def value_under(self, mode: Mode) -> "Function":
         """inputs -> outputs, as computed during differentiation, where a custom rule takes over."""
 
-        def call(*arrays: jax.Array) -> Arrays:
+        def call(*arrays: jax.Array) -> ArrayList:
             if mode == "fwd":
                 return jax.jvp(self._call, arrays, arrays)[0]
             return jax.vjp(self._call, *arrays)[0]
 
-        return self._derive((mode,), call, Layout([]), "", self.outputs)
+        return self._derive((mode,), call, VectorLayout([]), "", self.outputs)
 
-    def sweep(self, active: range) -> "Function":
+    def shift_each(self, active: range) -> "Function":
         """(inputs, shifts of the active inputs) -> the outputs with each entry shifted in turn."""
         layout = self.inputs[active]
         numbers = layout.split(np.arange(layout.size, dtype=np.int32))
 
-        def call(*arrays: jax.Array) -> Arrays:
+        def call(*arrays: jax.Array) -> ArrayList:
             function, primals, shifts = self._restrict(arrays, active)
 
-            def shifted(entry: jax.Array) -> Arrays:
+            def shifted(entry: jax.Array) -> ArrayList:
                 chosen = [number == entry for number in numbers]
                 return function(
                     *(
@@ -127,39 +131,44 @@ class Function:
 
             return jax.lax.map(shifted, jnp.arange(layout.size, dtype=np.int32))
 
-        stacked = Layout(
+        stacked = VectorLayout(
             dataclasses.replace(leaf, shape=(layout.size, *leaf.shape))
             for leaf in self.outputs.leaves
         )
-        return self._derive(("sweep", active), call, layout, "shift", stacked)
+        return self._derive(("shift_each", active), call, layout, "shift", stacked)
 
     def _restrict(
-        self, arrays: Arrays, active: range
-    ) -> tuple[Callable[..., Arrays], Arrays, Arrays]:
+        self, arrays: ArrayList, active: range
+    ) -> tuple[Callable[..., ArrayList], ArrayList, ArrayList]:
         """The function of the active inputs alone, their values, and the remaining arrays."""
         count = len(self.inputs.leaves)
 
-        def function(*primals: jax.Array) -> Arrays:
+        def function(*primals: jax.Array) -> ArrayList:
             return self._call(*arrays[: active.start], *primals, *arrays[active.stop : count])
 
         return function, arrays[active.start : active.stop], arrays[count:]
 
     def _derive(
-        self, key: tuple, call: Callable[..., Arrays], probes: Layout, role: str, outputs: Layout
+        self,
+        key: tuple,
+        call: Callable[..., ArrayList],
+        probes: VectorLayout,
+        role: str,
+        outputs: VectorLayout,
     ) -> "Function":
         if key not in self._derived:
             named = (
                 dataclasses.replace(leaf, name=f"{role}({leaf.name})") for leaf in probes.leaves
             )
-            inputs = Layout([*self.inputs.leaves, *named])
+            inputs = VectorLayout([*self.inputs.leaves, *named])
             self._derived[key] = Function(call, inputs, outputs, self._runtime)
         return self._derived[key]
 
-    def _place(self, point: Vector, wide: bool) -> list[Any]:
+    def _place(self, point: Vector, wide: bool) -> list[jax.typing.ArrayLike]:
         pairs = zip(self.inputs.leaves, self.inputs.split(point), strict=True)
         return [leaf.place(values, wide) for leaf, values in pairs]
 
-    def _program(self, arrays: list[Any], wide: bool) -> Program:
+    def _program(self, arrays: list[jax.typing.ArrayLike], wide: bool) -> Program:
         if wide not in self._programs:
             self._programs[wide] = self._runtime.compile(self._call, arrays, wide)
         return self._programs[wide]

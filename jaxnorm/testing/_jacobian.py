@@ -1,7 +1,6 @@
 """Every entry of a small Jacobian against differences."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ _MOST_ENTRIES = 1_000_000
 
 
 @np.errstate(all="ignore")
-def jacobian_error(f: Callable, args: Sequence[Any], argnum: int = 0) -> float:
+def jacobian_error(f: Callable, args: Sequence[object], argnum: int = 0) -> float:
     """The largest absolute error in any entry of the reverse-mode Jacobian of `f`.
 
     The Jacobian is computed in the dtype of `args`, and compared with extrapolated differences.
@@ -54,8 +53,8 @@ def jacobian_error(f: Callable, args: Sequence[Any], argnum: int = 0) -> float:
         )
 
     rule = function.reverse(active, function.outputs.all)
-    sweep = rule.sweep(range(len(function.inputs.leaves), len(rule.inputs.leaves)))
-    analytic = _matrix(sweep, sweep(join([point, np.zeros(rows), np.ones(rows)]), wide=False))
+    shifted = rule.shift_each(range(len(function.inputs.leaves), len(rule.inputs.leaves)))
+    analytic = _matrix(shifted, shifted(join([point, np.zeros(rows), np.ones(rows)]), wide=False))
     numeric = with_reference(
         function, point, lambda wide: _differences(function, point, active, wide)
     )
@@ -67,16 +66,16 @@ def _differences(function: Function, point: Vector, active: range, wide: bool) -
     # error of a difference is absolute and grows as the step shrinks.
     scale = function.inputs.map(lambda _, values: input_scale(values, floor=1.0), point)
     scale = np.ldexp(1.0, np.frexp(scale[function.inputs.entries(active)])[1])
-    sweep = function.sweep(active)
+    shifted = function.shift_each(active)
     slope = differentiate(
-        lambda step: sweep(join([point, step * scale]), wide),
-        sweep.outputs,
+        lambda step: shifted(join([point, step * scale]), wide),
+        shifted.outputs,
         epsilon(function.precision(point, wide)),
         thorough=True,
     )
-    return _matrix(sweep, np.where(slope.singular, np.nan, slope.value)) / scale[:, None]
+    return _matrix(shifted, np.where(slope.singular, np.nan, slope.value)) / scale[:, None]
 
 
-def _matrix(sweep: Function, vector: Vector) -> Vector:
-    count = sweep.outputs.leaves[0].shape[0]
-    return np.hstack([values.reshape(count, -1) for values in sweep.outputs.split(vector)])
+def _matrix(shifted: Function, vector: Vector) -> Vector:
+    count = shifted.outputs.leaves[0].shape[0]
+    return np.hstack([values.reshape(count, -1) for values in shifted.outputs.split(vector)])

@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Vector = NDArray[np.float64]
 
@@ -24,8 +23,8 @@ class Leaf:
     weak: bool = False
     sharding: jax.sharding.Sharding | None = None
 
-    def place(self, values: Vector, wide: bool) -> Any:
-        """Make the array that the user would pass or, if `wide`, its float64 twin for the CPU."""
+    def place(self, values: Vector, wide: bool) -> jax.typing.ArrayLike:
+        """Make the array that the user would pass or, if `wide`, a float64 copy for the CPU."""
         array = values.reshape(self.shape).astype(np.float64 if wide else self.dtype, copy=False)
         if self.weak:
             return array.item()
@@ -36,7 +35,7 @@ class Leaf:
         return jax.device_put(array, self.sharding)
 
 
-class Layout:
+class VectorLayout:
     """Where each leaf lies in the vector. A `range` of leaf numbers selects part of it."""
 
     def __init__(self, leaves: Iterable[Leaf]) -> None:
@@ -45,8 +44,8 @@ class Layout:
         self._offsets = [0, *itertools.accumulate(math.prod(leaf.shape) for leaf in self.leaves)]
         self.size = self._offsets[-1]
 
-    def __getitem__(self, part: range) -> "Layout":
-        return Layout(self.leaves[part.start : part.stop])
+    def __getitem__(self, part: range) -> "VectorLayout":
+        return VectorLayout(self.leaves[part.start : part.stop])
 
     def entries(self, part: range) -> slice:
         return slice(self._offsets[part.start], self._offsets[part.stop])
@@ -58,7 +57,7 @@ class Layout:
     def split(self, vector: NDArray) -> list[NDArray]:
         return [vector[start:stop] for start, stop in itertools.pairwise(self._offsets)]
 
-    def map(self, function: Callable[[Leaf, Vector], Any], vector: Vector) -> Vector:
+    def map(self, function: Callable[[Leaf, Vector], ArrayLike], vector: Vector) -> Vector:
         """Apply `function` to each leaf's values. A scalar result fills the leaf."""
         result = np.empty(self.size)
         for leaf, values, out in zip(
@@ -84,7 +83,7 @@ class Layout:
         )
 
 
-def join(arrays: Iterable[Any]) -> Vector:
+def join(arrays: Iterable[ArrayLike]) -> Vector:
     return np.concatenate([np.asarray(array).ravel() for array in arrays], dtype=np.float64)
 
 

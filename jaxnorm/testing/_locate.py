@@ -10,7 +10,7 @@ from jaxnorm.testing._rules import Gap, Rule
 
 
 class Entry:
-    """The comparison along one input entry's share of a direction."""
+    """The comparison along a direction with all but one input entry set to zero."""
 
     def __init__(self, rule: Rule, direction: Vector, number: int) -> None:
         self.rule, self.number = rule, number
@@ -19,8 +19,8 @@ class Entry:
         self.gap = rule.gap(rule.exact(self.direction), self.direction, self.slope)
 
     @property
-    def unit(self) -> float:
-        """The divisor that takes the random weights out of the values.
+    def divisor(self) -> float:
+        """What to divide the values by, to remove the random weights.
 
         In reverse mode the output that matters most gets the weight 1. If it is the only one that
         depends on this input, the values are then entries of the Jacobian, as in forward mode.
@@ -30,7 +30,7 @@ class Entry:
         return self.direction[self.number] * (weight or 1.0)
 
     def exceeds(self, typical: float) -> bool:
-        """Whether it is off by more than one rounding of this column, or of a typical one."""
+        """Whether the gap exceeds one rounding of this Jacobian column, and of a typical one."""
         size = max(norm(self.rule.weigh(self.slope.value)), typical * norm(self.direction))
         return norm(self.gap.excess) > epsilon(self.rule.site.dtype) * size
 
@@ -61,8 +61,8 @@ def search(rule: Rule, direction: Vector, slope: Slope, gap: Gap) -> Iterator[En
         yield Entry(rule, direction, rule.inputs.start + int(np.argmax(gradient)))
 
 
-def rounds_unseen(rule: Rule, slope: Slope, gap: Gap) -> bool:
-    """Whether the mismatch looks like that of a staircase, whose small steps mislead."""
+def looks_like_staircase(rule: Rule, slope: Slope, gap: Gap) -> bool:
+    """Whether f seems to round internally, so that only large steps see its true slope."""
     claimed, numeric = gap.claimed[gap.worst], gap.numeric[gap.worst]
     curve = _curve(rule, slope, gap.worst)
     close = np.abs(curve - claimed) < 0.1 * min(abs(claimed - numeric), abs(claimed))

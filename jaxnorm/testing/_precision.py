@@ -1,7 +1,7 @@
 """Finding where a function rounds internally.
 
-A cast to a narrower dtype turns a function into a staircase. Small steps then measure a slope of
-exactly zero, and with every sign of convergence, so the casts are read from the program.
+A cast to a narrower dtype turns a function into a staircase. Small steps then agree on a slope of
+exactly zero, which looks like convergence. So the casts are read from the jaxpr instead.
 """
 
 from collections.abc import Sequence

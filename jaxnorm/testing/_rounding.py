@@ -1,7 +1,7 @@
 """What rounding can do to a result, measured by moving the inputs a few units in the last place.
 
-That draws every rounding error anew and tips the kinks that rounding could tip, while a wrong
-formula stays as wrong as it was. So the spread of the results bounds the first and not the second.
+Such a nudge changes every rounding error, and crosses any kink that rounding could cross, but a
+wrong formula stays as wrong as it was. So the variation of the results bounds rounding alone.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class Evaluation:
         self.value = function(point, wide)
         self._random = random
         self._draws = 0
-        self._spread = np.zeros_like(self.value)
+        self._variation = np.zeros_like(self.value)
         # XLA flushes subnormal numbers to zero, but float16 is computed in float32 and keeps them.
         info = jnp.finfo(dtype)
         underflow = float(info.smallest_subnormal if info.nexp < 8 else info.tiny)
@@ -42,18 +42,18 @@ class Evaluation:
     def allowance(
         self, suffices: Callable[[Vector], bool] = lambda _: False, draws: int = 32
     ) -> Vector:
-        """The error allowed in each entry. Draws only add to it, so they stop once it suffices."""
+        """The error allowed in each entry. Each random nudge can only raise it, so stop early."""
         while True:
-            allowance = self._least + 2 * self._spread
+            allowance = self._least + 2 * self._variation
             if self._draws >= draws or suffices(allowance):
                 return allowance
             self._draws += 1
             change = self.function(self.nudged(2 * epsilon(self.dtype)), self.wide) - self.value
-            self.admit(self.function.outputs.largest(change))
+            self.allow(self.function.outputs.largest(change))
 
-    def admit(self, spread: Vector) -> None:
-        """Allow for a spread that rounding was seen to cause."""
-        self._spread = np.maximum(self._spread, spread)
+    def allow(self, variation: Vector) -> None:
+        """Allow for a variation that rounding was seen to cause."""
+        self._variation = np.maximum(self._variation, variation)
 
     def nudged(self, radius: float) -> Vector:
         return self.point * (1 + self._random.uniform(-radius, radius, self.point.size))
@@ -70,28 +70,28 @@ class Evaluation:
         return np.where(lost, np.inf, np.maximum(distance - allowance, 0.0))
 
 
-def unexplained(actual: Evaluation, exact: Evaluation, entries: np.ndarray | slice) -> Vector:
+def beyond_rounding(actual: Evaluation, exact: Evaluation, entries: np.ndarray | slice) -> Vector:
     """How far the user's run is from the float64 one, beyond what rounding explains."""
     excess = actual.excess(exact.value, entries)
     if not excess.any():
         return excess
 
     # In a saturated softmax or a long sum of equal terms, small nudges round the same way each
-    # time. So go as far as leaves the result within a tenth. The error of a wrong formula then
-    # changes by about a tenth too, and a rounding error entirely.
+    # time. So try larger ones, as long as they change the result by under a tenth. A wrong
+    # formula's error then changes by about a tenth too, while a rounding error changes entirely.
     function, error = actual.function, actual.value - exact.value
     largest = function.outputs.largest
     reach = np.maximum(largest(exact.value), largest(error)) / 10
-    spread, radius = np.zeros_like(error), 4 * epsilon(actual.dtype)
+    variation, radius = np.zeros_like(error), 4 * epsilon(actual.dtype)
     for _ in range(32):
         point = function.inputs.round(actual.nudged(radius))
         expected = function(point, exact.wide)
         if np.all((largest(expected - exact.value) <= reach)[entries]):
-            spread = np.maximum(spread, largest(function(point, False) - expected - error))
+            variation = np.maximum(variation, largest(function(point, False) - expected - error))
             radius = min(4 * radius, 1 / 16)
         else:
             radius /= 2
-    actual.admit(spread + exact.allowance() / 2)
+    actual.allow(variation + exact.allowance() / 2)
     return actual.excess(exact.value, entries)
 
 
@@ -105,6 +105,6 @@ def with_reference(function: Function, point: Vector, work: Callable[[bool], _Re
     actual = Evaluation(function, point, False, function.precision(point, False), random)
     with contextlib.suppress(NoFloat64Error):
         exact = Evaluation(function, point, True, function.precision(point, True), random)
-        if not unexplained(actual, exact, slice(None)).any():
+        if not beyond_rounding(actual, exact, slice(None)).any():
             return work(True)
     return work(False)

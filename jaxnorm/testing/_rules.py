@@ -1,4 +1,4 @@
-"""Forward and reverse rules, in a form in which either can be set against a slope.
+"""Forward and reverse rules, in a form in which either can be compared with differences.
 
 Along a direction v the differences give J v. A forward rule gives the same vector. A reverse rule
 gives u^T J for a cotangent u, so there both sides are reduced to the one number u^T J v.
@@ -18,7 +18,7 @@ from jaxnorm.testing._site import Site
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
-    """A rule beside the reference: a row for each output entry, or just one in reverse mode."""
+    """A rule's result and the differences: a row per output entry, or one in reverse mode."""
 
     claimed: Vector
     numeric: Vector
@@ -74,7 +74,7 @@ class Rule(abc.ABC):
         return self.evaluate(direction, False, self.site.dtype)
 
     def exact(self, direction: Vector) -> Evaluation:
-        """The rule in the precision of the reference. Its own casts excuse no more than f's do."""
+        """The rule at the reference's precision. It is allowed no coarser rounding than f is."""
         dtype = min(self.precision(direction), self.site.dtype, key=epsilon)
         return self.evaluate(direction, self.site.wide, dtype)
 

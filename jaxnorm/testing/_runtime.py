@@ -32,12 +32,12 @@ class Runtime:
     def __init__(self, traceable: bool, widens: bool) -> None:
         """`widens` is whether a wide run takes casts to float32 as casts to float64."""
         self._traceable, self._widens = traceable, widens
-        self._isolate = False
+        self._clears_caches = False
 
     @contextlib.contextmanager
     def settings(self, wide: bool) -> Iterator[None]:
-        # Large steps leave the domain on purpose, so NaN is no error. By default an accelerator
-        # multiplies float32 matrices in fewer bits than float32 is held to.
+        # Large steps leave the domain on purpose, so NaN is no error. An accelerator's default
+        # matmul precision is below float32's, and would fail a float32 check.
         with (
             jax.debug_nans(False),
             jax.debug_infs(False),
@@ -46,28 +46,30 @@ class Runtime:
         ):
             yield
 
-    def compile(self, call: Callable, arrays: Sequence[Any], wide: bool) -> Program:
+    def compile(
+        self, call: Callable, arrays: Sequence[jax.typing.ArrayLike], wide: bool
+    ) -> Program:
         """Call this within `settings`."""
         if not self._traceable:
             run = jax.disable_jit()(call)
             return Program(run, coarsest(map(jnp.result_type, [*arrays, *run(*arrays)])))
         if not wide:
             return _compile(jax.jit(call).trace(*arrays))
-        if not self._isolate:
+        if not self._clears_caches:
             try:
                 return self._compile_wide(call, arrays)
             except Exception:
-                self._isolate = True
-        # JAX makes one copy of a 64-bit NumPy array that a function closes over, in the width of
-        # the moment, and reuses it while any cached trace holds it. A trace in the other width
-        # then fails, be it this one or the user's next.
+                self._clears_caches = True
+        # JAX converts a closed-over 64-bit NumPy array once, under the x64 setting of the time, and
+        # reuses that copy while any cached trace holds it. A trace under the other setting then
+        # fails. So clear the caches before this trace, and again before the user's next.
         jax.clear_caches()
         try:
             return self._compile_wide(call, arrays)
         finally:
             jax.clear_caches()
 
-    def _compile_wide(self, call: Callable, arrays: Sequence[Any]) -> Program:
+    def _compile_wide(self, call: Callable, arrays: Sequence[jax.typing.ArrayLike]) -> Program:
         traced = jax.jit(call).trace(*arrays)
         if self._widens and np.dtype("float32") in dtypes_on_path(traced.jaxpr.jaxpr):
             # An operation may refuse float64 with any exception. The casts then have to stay.

@@ -18,11 +18,11 @@ class Site:
     Attributes:
         function: The function to differentiate.
         point: Its inputs.
-        scale: The size of a unit step in each input.
+        scale: The size of a full step in each input.
         arguments: The input leaves of each argument, by name.
         outputs: The output leaves that are checked together, by name.
         wide: Whether the reference runs in float64.
-        dtype: The dtype that the rules are held to.
+        dtype: The dtype whose rounding errors the rules are allowed.
         random: The source of directions and cotangents.
         original_size: How many entries of the point are the user's, before any tangent.
         modes: The modes that led here from the user's function, outermost first.
@@ -101,8 +101,8 @@ class Site:
     def _noise(self) -> Vector | None:
         """Noise that shows only when all inputs move.
 
-        Where terms cancel, their rounding errors can stay in step along one direction, and f is a
-        staircase. The bound is generous, so only float64 has the digits to spare for it.
+        Where terms cancel, their rounding errors can be correlated along one direction, and so
+        escape measurement. This bound is generous, so it is used only in float64.
         """
         if self.precision != np.float64:
             return None
@@ -117,9 +117,9 @@ class Site:
 
 
 def step_scale(function: Function, point: Vector, wide: bool) -> Vector:
-    """Each input's own size: a step then keeps its sign, and so stays clear of a pole or kink at 0.
+    """A full step is each input's size, so that no step crosses a pole or kink at 0.
 
-    The exception is a tiny leaf that f hardly feels, such as a bias of 1e-12, whose steps are 1.
+    The exception is a tiny leaf that hardly affects f, such as a bias of 1e-12, whose steps are 1.
     """
     scale = function.inputs.map(lambda _, values: input_scale(values, floor=1e-3), point)
     value = function(point, wide)

@@ -27,7 +27,7 @@ _FIXED_DTYPES = {
 
 
 def widen(program: ClosedJaxpr) -> ClosedJaxpr:
-    """The program with float64 wherever it has float32, but in operations that need their dtype."""
+    """The program with float64 in place of float32, except where an operation needs its dtype."""
     constants = [
         value.astype(_WIDER[value.dtype]) if getattr(value, "dtype", None) in _WIDER else value
         for value in program.consts
@@ -36,35 +36,37 @@ def widen(program: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _widen_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
-    twins: dict[Var, Var] = {}
+    widened_vars: dict[Var, Var] = {}
 
-    def twin(atom: Any) -> Any:
+    def widened(atom: Any) -> Any:
         dtype = getattr(atom.aval, "dtype", None)  # A token has none.
         if dtype not in _WIDER:
             return atom
         aval = atom.aval.update(dtype=_WIDER[dtype])
         if isinstance(atom, Literal):
             return Literal(np.asarray(atom.val, aval.dtype), aval)
-        return DropVar(aval) if isinstance(atom, DropVar) else twins.setdefault(atom, Var(aval))
+        return (
+            DropVar(aval) if isinstance(atom, DropVar) else widened_vars.setdefault(atom, Var(aval))
+        )
 
     equations = []
     for equation in jaxpr.eqns:
-        operands, results = [*map(twin, equation.invars)], [*map(twin, equation.outvars)]
+        operands, results = [*map(widened, equation.invars)], [*map(widened, equation.outvars)]
         if equation.primitive.name in _FIXED_DTYPES:
             equations += _between_casts(equation, operands, results)
         else:
             params = {name: _widen_param(value) for name, value in equation.params.items()}
             equations.append(equation.replace(invars=operands, outvars=results, params=params))
     return jaxpr.replace(
-        constvars=[*map(twin, jaxpr.constvars)],
-        invars=[*map(twin, jaxpr.invars)],
-        outvars=[*map(twin, jaxpr.outvars)],
+        constvars=[*map(widened, jaxpr.constvars)],
+        invars=[*map(widened, jaxpr.invars)],
+        outvars=[*map(widened, jaxpr.outvars)],
         eqns=equations,
     )
 
 
-def _widen_param(value: Any) -> Any:
-    """Dtypes and inner programs, also within tuples and dataclasses."""
+def _widen_param(value: object) -> object:
+    """Widens dtypes and inner programs, also within tuples and dataclasses."""
     if isinstance(value, np.dtype):
         return _WIDER.get(value, value)
     if isinstance(value, ClosedJaxpr):
@@ -83,10 +85,12 @@ def _widen_param(value: Any) -> Any:
     return value
 
 
-def _between_casts(equation: JaxprEqn, operands: list[Any], results: list[Var]) -> list[JaxprEqn]:
+def _between_casts(
+    equation: JaxprEqn, operands: list[Var | Literal], results: list[Var]
+) -> list[JaxprEqn]:
     """The equation in its own dtypes, with casts from widened operands and to widened results."""
 
-    def cast(source: Any, target: Var) -> JaxprEqn:
+    def cast(source: Var | Literal, target: Var) -> JaxprEqn:
         aval: Any = target.aval
         params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
         return equation.replace(

@@ -90,14 +90,17 @@ def test_the_reference_is_float64_inside(name):
 
 
 def test_a_callback_keeps_its_float32():
+    seen = set()  # The checker would catch an assertion that failed inside the callback.
+
     def on_host(x):
-        assert x.dtype == np.float32
+        seen.add(x.dtype.name)
         return np.sin(x)
 
     sine = jax.custom_jvp(lambda x: jax.pure_callback(on_host, jax.typeof(x), x))
     sine.defjvps(lambda tangent, _, x: jnp.cos(x) * tangent)
     report = first_order(lambda x: sine(x.astype("float32")), (normal(0, 4),))
     assert (report.verdict, report.reference_dtype) == ("pass", "float32"), report
+    assert seen == {"float32"}
 
 
 def test_a_cast_in_the_rule_of_a_float64_function_is_a_fault(float64):
