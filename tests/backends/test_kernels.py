@@ -101,6 +101,18 @@ def test_a_row_does_not_depend_on_its_neighbours():
     np.testing.assert_array_equal(jaxnorm.layer_norm(shifted)[::2], jaxnorm.layer_norm(x[::2]))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3, 40001), 1), ((2000, 50), 0)], ids=str)
+def test_a_second_attempt_at_one_statistic_leaves_the_others_alone(shape, axis):
+    """Long rows and columns pass the second attempt's pivots from task to task."""
+    call = functools.partial(jaxnorm.layer_norm, reduction_axes=axis, implementation="numba")
+    x = normal(0, shape)
+    shifted = x.copy()
+    np.moveaxis(shifted, axis, -1)[1] += 1e5
+    found, plain = (np.delete(call(each), 1, 1 - axis) for each in (shifted, x))
+    np.testing.assert_array_equal(found, plain)
+    assert_close(call(shifted), call(shifted, implementation="xla"))
+
+
 def test_many_python_threads_at_once():
     def step(layout):
         jitted = jax.jit(functools.partial(with_gradients, layout.call))

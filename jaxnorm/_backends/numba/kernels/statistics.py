@@ -81,13 +81,21 @@ def finalize(
     if retry is None:
         return False
     retry = retry & (attempt == 0) & memory.first_lanes(count)
-    # Lanes that were fine repeat their first attempt, so no statistic depends on its neighbours.
-    for buffer, better, first in zip(
-        args.origins, Origin(pivot, inverse_prescale), _FIRST_ORIGIN, strict=True
-    ):
-        if buffer is not None:
-            buffer.store(origin_at, count, lanes.where(retry, better, first))
-    return lanes.any_lane(retry)
+
+    def store_origins() -> None:
+        """Lanes that were fine repeat their first attempt, so no statistic depends on another."""
+        for buffer, better, first in zip(
+            args.origins, Origin(pivot, inverse_prescale), _FIRST_ORIGIN, strict=True
+        ):
+            if buffer is not None:
+                buffer.store(origin_at, count, lanes.where(retry, better, first))
+
+    any_retry = lanes.any_lane(retry)
+    if args.variant.layout == "columns":
+        store_origins()  # Another vector of the tile may ask for a second attempt at all of it.
+    else:
+        cond(any_retry, store_origins, lambda: None)
+    return any_retry
 
 
 def _inverse_prescale(problem: Problem, squares: IRValue, epsilon: IRValue) -> IRValue:
