@@ -76,7 +76,9 @@ def assert_close(actual, expected, tolerance=1e-6):
 
 def excusing_nan(actual, expected):
     """Past the promised range a result may be NaN, so those elements take their right values."""
-    return jax.tree.map(lambda found, right: np.where(np.isnan(found), right, found), actual, expected)
+    return jax.tree.map(
+        lambda found, right: np.where(np.isnan(found), right, found), actual, expected
+    )
 
 
 def implementations_in(function, *args):
