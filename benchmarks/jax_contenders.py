@@ -150,9 +150,8 @@ def noise(types: object, seed: int) -> object:
 
 
 def exported(forward: Function, arrays: dict[str, jax.Array]) -> Function:
-    """The function and its gradient, as another process would load them from `jax.export`."""
-    serialized = jax.export.export(jax.jit(forward))(arrays).serialize(vjp_order=1)
-    return jax.export.deserialize(serialized).call
+    """The function as `jax.export` lowers it. Its gradient is exported when it is asked for."""
+    return jax.export.export(jax.jit(forward))(arrays).call
 
 
 def with_backward(forward: Function, arrays: dict[str, jax.Array], cotangent: object) -> object:
