@@ -10,6 +10,7 @@ import collections
 LIMITS = {
     "test_a_data_parallel_step_across_two_processes": 0,
     "test_a_half_precision_residual_costs_no_accuracy": 3,
+    "test_a_resnet50_step_takes_no_more_memory_than_flaxs": 0,
     "test_each_argument_alone_agrees_with_plain_autodiff": 2,
     "test_every_layer_lowers_for_a_tpu": 4,
     "test_float64_jacobian": 2,
