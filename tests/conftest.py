@@ -22,6 +22,11 @@ collect_ignore = ["helpers/interpreter.py", "external"]
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--every-value",
+        action="store_true",
+        help="run enough cases of each test to use every value of its parameters",
+    )
+    parser.addoption(
         "--interpret",
         action="store_true",
         help="without a GPU, run the Mosaic kernels in JAX's interpreter, which is slow",
@@ -34,8 +39,8 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
-def pytest_collection_modifyitems(items):
-    for item in selection.slow(items):
+def pytest_collection_modifyitems(config, items):
+    for item in selection.slow(items, config.getoption("every_value")):
         item.add_marker("slow")
 
 
