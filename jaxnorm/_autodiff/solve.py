@@ -50,7 +50,7 @@ def _solve_locally(problem: Problem, operands: Arrays, pooled: ShiftedMoments | 
     reason = "the hand-derived rules are for real numbers" if is_complex else "asked for"
     choice.record_choice(Pass(problem, "forward", ()), operands.x, "autodiff", reason)
     plain = functools.partial(rules.evaluate, primitive.plain, problem)
-    # Recomputing keeps as little for the backward pass as the hand-derived rules do.
+    # With `checkpoint`, complex input saves as little for the backward pass as real input does.
     return (plain if problem.implementation == "autodiff" else jax.checkpoint(plain))(
         operands, pooled
     )

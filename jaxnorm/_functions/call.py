@@ -240,7 +240,7 @@ def _stop_padding_gradient(residual: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _broadcast_to(x: jax.Array, array: jax.Array) -> jax.Array:
-    """Broadcasts straight to x's sharding, so that the gradient is summed before it is gathered."""
+    """Broadcasts with x's sharding, so that each device sums its part of the gradient first."""
     return array if array.shape == x.shape else array + jnp.zeros_like(x, array.dtype)
 
 

@@ -90,6 +90,12 @@ def test_l2_normalize_at_both_ends_of_the_dtype(size, dtype, implementation, flo
         assert_close(found["x"], np.full(size, weight / magnitude * size**-0.5))
 
 
+def test_l2_normalize_of_one_element_at_either_end_of_float32(implementation):
+    x = np.zeros((2, 2048), "float32")
+    x[:, 0] = 2e-38, 3e38
+    assert_close(jaxnorm.l2_normalize(x, implementation=implementation), np.sign(x))
+
+
 def test_extreme_float64_beside_an_epsilon(implementation, float64):
     x = np.stack([np.full(600, 2.0**700), normal(0, 600, "float64") * 1e-200])
     dy = normal(1, x.shape, "float64")

@@ -90,17 +90,17 @@ def _moments(
     count = total(lambda _: tile.full(1)) if masked else per_row(tile.plan.columns.size)
     inverse_count = tile.broadcast(1 / count, ACROSS)
 
-    def mean(term: Callable[[jax.Array], jax.Array], pivot: jax.Array | None) -> jax.Array:
-        """The mean of `term(x - pivot)`. Dividing before summing avoids overflow."""
-        centre = tile.broadcast(pivot, ACROSS)
-        found = total(lambda x: term(x if centre is None else x - centre) * inverse_count)
-        return moments.finite_or_zero(xp, found)
+    def mean(centre: jax.Array | float) -> jax.Array:
+        """The mean of x - centre. Dividing before summing avoids overflow."""
+        return moments.finite_or_zero(xp, total(lambda x: (x - centre) * inverse_count))
 
-    pivot = mean(lambda x: x, None) if problem.centered else None
+    pivot = mean(0.0) if problem.centered else None
     prescale = per_row(moments.usual_prescale(problem))
     if problem.full_range:
-        pivot = None if pivot is None else pivot + mean(lambda x: x, pivot)
-        prescale = moments.choose_prescale(xp, problem, mean(abs, pivot), epsilon)
+        pivot = None if pivot is None else pivot + mean(tile.broadcast(pivot, ACROSS))
+        centre = 0.0 if pivot is None else tile.broadcast(pivot, ACROSS)
+        # A sum stands in for the maximum. A mean could underflow where the row is sparse.
+        prescale = moments.choose_prescale(xp, problem, total(lambda x: abs(x - centre)), epsilon)
     origin = tile.broadcast(Origin(pivot, 1 / prescale), ACROSS)
     sums = _tree_row_sums(
         moments.powers(xp, Arrays(x, mask=counted, origin=origin)) for x, counted in members
