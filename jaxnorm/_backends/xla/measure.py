@@ -28,7 +28,7 @@ def shifted_moments(problem: Problem, arrays: Arrays, compilation: Compilation) 
     count = _count(x, axes, mask, real)
     prescale = jnp.full((1,) * x.ndim, moments.usual_prescale(problem), real)
     # Any pivot and prescale give the same result, so neither has a derivative.
-    constants = lax.stop_gradient(arrays._replace(mask=None))._replace(mask=mask)
+    epsilon = lax.stop_gradient(arrays.epsilon)
     wide = _floating(lax.stop_gradient(x), problem)
     is_half = x.dtype.itemsize < 4 and problem.compute_dtype == jnp.float32
     pivot, is_summed = None, False
@@ -37,9 +37,9 @@ def shifted_moments(problem: Problem, arrays: Arrays, compilation: Compilation) 
             pivot, magnitude = pivot_and_range(wide, axes, mask, 1 / count)
         else:
             magnitude = abs(wide).max(axes, keepdims=True, where=mask, initial=0)
-        prescale = moments.choose_prescale(xp, problem, magnitude, constants.epsilon)
+        prescale = moments.choose_prescale(xp, problem, magnitude, epsilon)
     elif problem.centered and is_half and members.can_find(arrays, axes, compilation):
-        pivot = members.median(constants, axes)
+        pivot = members.median(lax.stop_gradient(x), axes, mask)
     elif problem.centered:
         total = compilation.sum(formulas.keep(xp, mask, wide), axes)
         pivot, is_summed = moments.mean(xp, total, count), True
@@ -60,7 +60,7 @@ def shifted_moments(problem: Problem, arrays: Arrays, compilation: Compilation) 
     if problem.full_range:
         return shifted
     # The derivatives of rsqrt would overflow at a variance that is scaled down so far.
-    return moments.with_prescale(xp, problem, shifted, constants.epsilon)
+    return moments.with_prescale(xp, problem, shifted, epsilon)
 
 
 def _floating(array: jax.Array, problem: Problem) -> jax.Array:

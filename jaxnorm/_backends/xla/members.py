@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxnorm._backends.xla.compilation import Compilation
-from jaxnorm._common.dtypes import add_residual, widen
+from jaxnorm._common.dtypes import widen
 from jaxnorm._maths.problem import Arrays
 
 _PLACES = (23, 47, 79)
@@ -27,12 +27,9 @@ def can_find(arrays: Arrays, axes: tuple[int, ...], compilation: Compilation) ->
     return not _varies(mask, kept) and not compilation.partitioned
 
 
-def median(arrays: Arrays, axes: tuple[int, ...]) -> jax.Array:
-    """The median of three members of x + pre_residual, in float32."""
-    places = _places(arrays.x.shape, axes, arrays.mask)
-    # Gathering before adding leaves XLA free to fuse the addition with the sweep.
-    parts = jax.tree.map(lambda part: _gather(part, axes, places), (arrays.x, arrays.pre_residual))
-    a, b, c = widen(add_residual(*parts))
+def median(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
+    """The median of three members of x, in float32."""
+    a, b, c = widen(_gather(x, axes, _places(x.shape, axes, mask)))
     return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
 
 
