@@ -38,7 +38,7 @@ def shifted_moments(problem: Problem, arrays: Arrays, compilation: Compilation) 
         else:
             magnitude = abs(wide).max(axes, keepdims=True, where=mask, initial=0)
         prescale = moments.choose_prescale(xp, problem, magnitude, epsilon)
-    elif problem.centered and is_half and members.can_find(arrays, axes, compilation):
+    elif problem.centered and is_half and members.can_find(x, axes, mask, compilation.partitioned):
         pivot = members.median(lax.stop_gradient(x), axes, mask)
     elif problem.centered:
         total = compilation.sum(formulas.keep(xp, mask, wide), axes)
@@ -69,13 +69,9 @@ def _floating(array: jax.Array, problem: Problem) -> jax.Array:
     return widen(array).astype(dtype if jnp.iscomplexobj(array) else jnp.finfo(dtype).dtype)
 
 
-def _unmasked(axes: tuple[int, ...], mask: jax.Array | None) -> list[int]:
-    return [axis for axis in axes if mask is None or mask.shape[axis] == 1]
-
-
 def _count(
     x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None, dtype: jnp.dtype
 ) -> jax.Array:
-    sizes = (x.shape[axis] for axis in _unmasked(axes, mask))
+    sizes = (x.shape[axis] for axis in axes if mask is None or mask.shape[axis] == 1)
     count = jnp.asarray(math.prod(sizes, start=1.0), dtype)
     return count if mask is None else count * mask.sum(axes, dtype, keepdims=True)

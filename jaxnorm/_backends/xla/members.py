@@ -8,23 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxnorm._backends.xla.compilation import Compilation
 from jaxnorm._common.dtypes import widen
-from jaxnorm._maths.problem import Arrays
 
 _PLACES = (23, 47, 79)
 """Where the members lie along each axis, in percent: apart, and away from the borders."""
 
 
-def can_find(arrays: Arrays, axes: tuple[int, ...], compilation: Compilation) -> bool:
+def can_find(
+    x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None, partitioned: bool
+) -> bool:
     """Whether all statistics have members in the same places, which no collective has to find."""
-    x, mask = arrays.x, arrays.mask
     if not axes or not isinstance(x.size, int) or x.size == 0:
         return False
     if not _varies(mask, axes):
         return True
     kept = tuple(axis for axis in range(-x.ndim, 0) if axis not in axes)
-    return not _varies(mask, kept) and not compilation.partitioned
+    return not _varies(mask, kept) and not partitioned
 
 
 def median(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
