@@ -18,6 +18,7 @@ from jaxnorm._linen.intercept import intercept
 from jaxnorm._linen.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 from jaxnorm._tools.fold.linen import fold
+from jaxnorm._tools.fuse.core import fuse
 from jaxnorm._tools.pytorch.linen import from_torch, load_torch
 from jaxnorm._tools.pytorch.tensors import conv_kernel_from_torch, dense_kernel_from_torch
 from jaxnorm._tools.statistics.diagnosis import Diagnosis
@@ -60,6 +61,7 @@ __all__ = [
     "fold",
     "fold_batch_norm",
     "from_torch",
+    "fuse",
     "group_norm",
     "instance_norm",
     "intercept",

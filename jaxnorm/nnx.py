@@ -18,6 +18,7 @@ from jaxnorm._nnx.convert import convert
 from jaxnorm._nnx.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from jaxnorm._nnx.weights import SpectralNorm, WeightNorm
 from jaxnorm._tools.fold.nnx import FoldedBatchNorm, fold
+from jaxnorm._tools.fuse.nnx import fuse
 from jaxnorm._tools.pytorch.nnx import from_torch, load_torch
 from jaxnorm._tools.statistics.nnx import diagnose, recalibrate
 
@@ -36,6 +37,7 @@ __all__ = [
     "diagnose",
     "fold",
     "from_torch",
+    "fuse",
     "load_torch",
     "recalibrate",
 ]

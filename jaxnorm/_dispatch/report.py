@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jaxnorm._common import omissions
 from jaxnorm._dispatch import choice, transforms
 from jaxnorm._dispatch.choice import Choice
 
@@ -17,7 +18,8 @@ def which_implementation(
     The function may be one of jaxnorm's, a model's `apply` or a whole training step. It is lowered
     as `jax.jit` would lower it, and not run. Arrays and `jax.ShapeDtypeStruct`s among the arguments
     are traced, and all else is static. Forward-mode and higher derivatives always run on XLA, and
-    are not listed.
+    are not listed. Under `fuse`, a layer's name tells what was fused into it, and what was left
+    as it is comes first, with the reason.
 
     Example:
         >>> import jaxnorm
@@ -33,8 +35,9 @@ def which_implementation(
         args, kwargs = jax.tree.unflatten(tree, leaves)
         return function(*args, **kwargs)
 
-    with choice.recording(record := choice.Record()):
+    with choice.recording(record := choice.Record()), omissions.collected() as omitted:
         jax.jit(transforms.partial(flat, leaves, traced)).lower(
             *(leaves[index] for index in traced)
         )
-    return record.choices
+    left = (Choice(o.what, "forward", o.shape, o.dtype, "autodiff", o.reason) for o in omitted)
+    return [*dict.fromkeys(left), *record.choices]

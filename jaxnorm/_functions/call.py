@@ -1,6 +1,7 @@
 """Turns the arguments of any public function into a `Problem`, and its results back."""
 
 import functools
+import hashlib
 from typing import Literal, NamedTuple
 
 import jax
@@ -66,7 +67,9 @@ class Results(NamedTuple):
     """The same as `ShiftedMoments`, whose mean is still in two parts."""
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
+    """The static arguments of a call, checked."""
+
     devices: Devices | None
     activation: Activation | None
     unfused: bool
@@ -75,6 +78,29 @@ class _Options(NamedTuple):
     zero_centered_scale: bool
     dtype: np.dtype | None
     implementation: Implementation | None
+
+
+class Arguments(NamedTuple):
+    """The traced arguments of a call."""
+
+    arrays: dict[str, Operand]
+    epsilon: Operand
+    correction: renormalization.Correction | None = None
+
+
+class Marked(NamedTuple):
+    """A call that shows in a jaxpr as one `jit`, whose operands are the leaves of its arguments."""
+
+    geometry: Geometry
+    options: Options
+    types: Arguments
+
+
+marking = jax.make_user_context(False)
+"""Whether calls are marked. JAX's caches are keyed on it, so no unmarked trace is reused."""
+
+MARKED: dict[str, Marked] = {}
+"""By the name of the `jit`. Entries stay, as JAX's cached traces outlive any one reader."""
 
 
 def call(
@@ -97,7 +123,7 @@ def call(
     """
     fused, unfused = activations.parse(activation)
     epsilon = checks.epsilon(epsilon)
-    options = _Options(
+    options = Options(
         checks.devices(axis_name, axis_index_groups),
         fused,
         unfused is not None,
@@ -109,11 +135,28 @@ def call(
     arrays = {
         name: checks.array(name, value) for name, value in operands.items() if value is not None
     }
-    results = _normalization(geometry, options, arrays, epsilon, correction)
+    results = run(geometry, options, Arguments(arrays, epsilon, correction))
     if unfused is None:
         return results
     # Outside the jit, since the function may be new on every call, or hold variables of its own.
     return results._replace(y=unfused(results.y).astype(_dtypes(options.dtype, arrays)[1]))
+
+
+def run(geometry: Geometry, options: Options, arguments: Arguments) -> Results:
+    """A call whose static arguments are checked already."""
+    if not marking.value:
+        return _normalization(geometry, options, *arguments)
+
+    def marker(arguments: Arguments) -> Results:
+        return _normalization(geometry, options, *arguments)
+
+    types = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), arguments
+    )
+    marked = Marked(geometry, options, types)
+    marker.__name__ = f"{geometry.layer}_{hashlib.sha256(repr(marked).encode()).hexdigest()[:16]}"
+    MARKED[marker.__name__] = marked
+    return jax.jit(marker)(arguments)
 
 
 def needs_full_range(geometry: Geometry, epsilon: ArrayLike) -> bool:
@@ -141,7 +184,7 @@ def _dtypes(asked: np.dtype | None, arrays: dict[str, jax.Array]) -> tuple[np.dt
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _normalization(
     geometry: Geometry,
-    options: _Options,
+    options: Options,
     given: dict[str, jax.Array],
     epsilon: jax.Array,
     correction: renormalization.Correction | None,
@@ -252,4 +295,5 @@ def _split(array: jax.Array, axis: int, groups: int) -> jax.Array:
 
 def to_moments(shifted: ShiftedMoments) -> Moments:
     pivot, prescale, count = jax.lax.stop_gradient((shifted.pivot, shifted.prescale, shifted.count))
-    return Moments(pivot + shifted.shift, shifted.scaled_var * prescale * prescale, count)
+    mean = formulas.plus(pivot, shifted.shift)  # None for a mean square, which has no centre.
+    return Moments(mean, shifted.scaled_var * prescale * prescale, count)

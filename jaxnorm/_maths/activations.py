@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from jaxnorm._maths import programs
 from jaxnorm._maths.namespace import Namespace, Operand
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -81,10 +82,13 @@ DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "elu": 1.0}
 
 
 class Activation(NamedTuple):
-    """An activation by name, with its slope or alpha if it has one."""
+    """An activation by name, with its slope or alpha if it has one, or else as a program."""
 
     name: str
     parameter: float = 0.0
+    program: programs.Program = ()
 
     def __call__(self, xp: Namespace, z: Operand) -> _ValueAndPullBack:
+        if self.program:
+            return programs.run(xp, self.program, z, FORMULAS)
         return FORMULAS[self.name](xp, z, self.parameter)

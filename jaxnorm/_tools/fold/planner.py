@@ -4,6 +4,7 @@ The model is traced once, with each norm replaced by a marker that shows in the 
 marker, `rescaling` walks back to the parameters that can take over the norm's factor.
 """
 
+import collections
 import inspect
 import logging
 import warnings
@@ -13,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn, primitives
 from jax.typing import ArrayLike
 
 from jaxnorm._common import checks
@@ -24,10 +26,11 @@ from jaxnorm._layers.settings import BatchSettings
 from jaxnorm._tools import trees
 from jaxnorm._tools.fold.rescaling import NotFoldable, Rescaling, find_rescalings
 from jaxnorm._tools.fold.shift import add_shift
-from jaxnorm._tools.graph import Graph, Node
+from jaxnorm._common.graph import Graph, Node
 from jaxnorm._tools.trees import Leaf, Path
 
 VARIABLES = ("mean", "var", "scale", "bias")
+_IDENTITIES = ("sharding_constraint", "reshard", "copy", "name")
 _logger = logging.getLogger("jaxnorm")
 
 Run: TypeAlias = Callable[[Mapping[Path, Leaf]], tuple[object, Mapping[Path, Leaf]]]
@@ -161,11 +164,13 @@ class Planner:
         self, graph: Graph, paths: dict[Node, Path], prefix_length: int
     ) -> Iterator[tuple[_NormCall, tuple[Node, ...]]]:
         """Each call that shows in the graph, with its operands: x, the mean, other variables."""
+        marked = collections.defaultdict(list)
+        for step in graph.steps:
+            if step.equation.primitive is primitives.jit_p:
+                marked[step.equation.params["name"]].append(step.operands)
         for name, call in self._calls.items():
             # `scan` hoists the loop-invariant part of a call into a shorter one of the same name.
-            sites = [
-                site for site in graph.marked[name] if len(site) == 1 + len(call.variable_names)
-            ]
+            sites = [site for site in marked[name] if len(site) == 1 + len(call.variable_names)]
             if not sites:
                 self.skip(call.path, "it is inside control flow, or a custom derivative rule")
             for index, site in enumerate(sites):
@@ -188,12 +193,17 @@ class Planner:
             return [leaf for _, leaf in traced]
 
         with jax.disable_jit(False):
-            graph = Graph(jax.make_jaxpr(flat)(*arrays.values()), self._calls)
+            graph = Graph(jax.make_jaxpr(flat)(*arrays.values()), self._is_transparent)
         inputs: dict[Path | None, Node] = dict(zip(arrays, graph.inputs, strict=True))
         for path, output in zip(output_paths, graph.outputs, strict=True):
             # Being returned is a use, except for a variable that comes back unchanged.
             output.uses += inputs.get(path) is not output
         return graph
+
+    def _is_transparent(self, equation: JaxprEqn) -> bool:
+        if equation.primitive is primitives.jit_p:
+            return equation.params["name"] not in self._calls
+        return equation.primitive is primitives.remat_p or equation.primitive.name in _IDENTITIES
 
     def _report(self, count: int) -> None:
         lines = [f"{trees.name(path)}: {why}" for path, why in self._skipped.items()]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._tools.graph import Node
+from jaxnorm._common.graph import Node
 
 
 class NotFoldable(Exception):

@@ -1,0 +1,99 @@
+"""`fuse` itself: traces a function, and runs what the rewriter makes of it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnorm._common import checks, omissions
+from jaxnorm._functions import call
+from jaxnorm._maths.problem import Implementation
+from jaxnorm._tools.fuse.rewrite import Findings, Rewriter
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def fuse(
+    function: Callable[Arguments, Result], *, implementation: Implementation | None = None
+) -> Callable[Arguments, Result]:
+    """The same function, with every norm in it run as jaxnorm's and fused with its neighbours.
+
+    It finds batch, layer, RMS, group and instance norm in the function's jaxpr, whichever library
+    they come from and however they are written. Each takes in the add before it, or the add and the
+    activation after it. The result equals the function in exact arithmetic, and so do its
+    derivatives. `which_implementation` tells what was fused, and what was left and why.
+
+    Wrap the forward function, and then differentiate, `jit` and shard as before.
+
+    Args:
+        function: Any function that `jax.jit` could trace. Its arguments reach it as they are, so
+            none has to be marked as static. For NNX modules, use `jaxnorm.nnx.fuse`.
+        implementation: As for `batch_norm`. A call of jaxnorm's that names one keeps it.
+
+    Example:
+        >>> def by_hand(x):
+        ...     return (x - x.mean()) / jnp.sqrt((x * x).mean() - x.mean() ** 2 + 1e-6)
+        >>> with jnp.printoptions(precision=3):
+        ...     print(fuse(by_hand)(jnp.array([40000.0, 40001.0, 40002.0, 40003.0])))
+        [-1.342 -0.447  0.447  1.342]
+    """
+    check(function, implementation)
+    rewriter = Rewriter(implementation)
+
+    @functools.wraps(function, updated=())
+    def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        positional, named = on_device(args, kwargs)
+        return run(rewriter, functools.partial(function, *positional, **named))
+
+    return fused
+
+
+def check(function: object, implementation: Implementation | None) -> None:
+    with checks.error_context("fuse"):
+        checks.implementation(implementation)
+        if not callable(function):
+            raise checks.InputTypeError(
+                f"function must be callable, but is {type(function).__name__}. Pass the forward "
+                "function, such as model.apply, and not its result."
+            )
+
+
+def on_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Each use of a NumPy array would show as a constant of its own, and hide that x is x."""
+
+    def convert(value: object) -> object:
+        is_data = isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
+        return jnp.asarray(value) if is_data else value
+
+    return [*map(convert, args)], {name: convert(value) for name, value in kwargs.items()}
+
+
+def run(rewriter: Rewriter, function: Callable[[], Result]) -> Result:
+    """The function's arrays are constants of its trace, and results that are no arrays pass by."""
+    leaves: list[Any] = []
+    trees = []
+
+    def traced() -> list[jax.Array]:
+        leaves[:], tree = jax.tree.flatten(function())
+        trees.append(tree)
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+    with call.marking(True), jax.disable_jit(False):
+        jaxpr = jax.make_jaxpr(traced)()
+    results = iter(rewriter.run(jaxpr, (), findings := Findings()))
+    omissions.report(findings.omissions)
+    if not findings.norms:
+        left = "".join(f" {omission.reason}." for omission in findings.omissions[:1])
+        warnings.warn(
+            f"fuse: no norm was found.{left} Wrap the forward function rather than its gradient, "
+            "as in jax.grad(jaxnorm.fuse(loss)).",
+            stacklevel=3,
+        )
+    return jax.tree.unflatten(
+        trees[0], [next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+    )

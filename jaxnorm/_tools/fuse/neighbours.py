@@ -1,0 +1,176 @@
+"""Decides what a norm takes in: the add before it, and the add and the activation after it."""
+
+import dataclasses
+import heapq
+
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxnorm._common.graph import REARRANGEMENTS, Node
+from jaxnorm._common.omissions import Omission
+from jaxnorm._functions import chain
+from jaxnorm._maths.activations import Activation
+from jaxnorm._maths.programs import OPERATIONS
+from jaxnorm._tools.fuse.norms import Norm
+
+ELEMENTWISE = frozenset(
+    {
+        *OPERATIONS,
+        *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp"),
+        *("convert_element_type", "copy", "cos", "cosh", "erf_inv", "exp2", "floor", "integer_pow"),
+        *("is_finite", "logistic", "ne", "not", "pow", "rem", "round", "sign", "sin", "sinh"),
+        *("square", "tan", "tanh"),
+    }
+)
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass
+class Fusion:
+    """end = activation(norm(x) + residual), where x may be a sum of two addends."""
+
+    norm: Norm
+    z: Node
+    """What the activation is applied to."""
+    end: Node
+    addends: tuple[Node, ...] = ()
+    residual: Node | None = None
+    activation: Activation | None = None
+    recomputed: tuple[Node, ...] = ()
+    """The nodes of an activation that the kernels cannot run. The backward pass recomputes them."""
+
+
+def omission(what: str, node: Node, reason: str) -> Omission:
+    return Omission(what, node.aval.shape, node.aval.dtype.name, f"fuse left it: {reason}")
+
+
+def take_in(norms: list[Norm]) -> tuple[list[Fusion], list[Omission]]:
+    fusions = [Fusion(norm, norm.y, norm.y) for norm in norms]
+    taken: set[Node] = set()
+    omissions: list[Omission] = []
+    for fusion in fusions:
+        norm = fusion.norm
+        if "y" in norm.geometry.outputs and norm.y.is_real and norm.options.activation is None:
+            _take_residual(fusion, taken)
+            omissions += _take_activation(fusion)
+    # Only now, as an add gains more in the norm before it, with which it can take an activation.
+    for fusion in fusions:
+        omissions += _take_addends(fusion, taken)
+    return fusions, omissions
+
+
+def _sole_user(node: Node) -> Node | None:
+    return node.users[0] if node.uses == len(node.users) == 1 else None
+
+
+def _is_add_of_arrays(node: Node) -> bool:
+    """Whether it adds two arrays of its own size, neither of them a broadcast."""
+    return node.primitive == "add" and all(
+        operand.aval.shape == node.aval.shape
+        and operand.number is None
+        and operand.primitive != "broadcast_in_dim"
+        for operand in node.operands
+    )
+
+
+def _take_residual(fusion: Fusion, taken: set[Node]) -> None:
+    y, total = fusion.z, _sole_user(fusion.z)
+    if total is not None and total.widens:
+        y, total = total, _sole_user(total)
+    if total is None or total in taken or not _is_add_of_arrays(total):
+        return
+    if fusion.norm.operands.keys().isdisjoint(("residual", "pre_residual")):
+        (residual,) = (operand for operand in total.operands if operand is not y)
+        fusion.residual = residual.operands[0] if residual.widens else residual
+        fusion.z = fusion.end = total
+        taken.add(total)
+
+
+def _take_activation(fusion: Fusion) -> list[Omission]:
+    nodes = _chain(fusion.z)
+    ends = _ends(fusion.z, nodes)
+    for end in reversed(ends):
+        activation = chain.read(fusion.z, end)
+        if activation is not None:
+            # A program of the input alone is only casts.
+            fusion.activation = None if len(activation.program) == 1 else activation
+            fusion.end = end
+            return []
+    if ends:
+        fusion.end = ends[-1]
+        fusion.recomputed = tuple(node for node in nodes if node.index <= fusion.end.index)
+        reason = "the kernels cannot run it, so the backward pass recomputes it from x"
+    elif any(
+        node.is_real and node.primitive not in ("convert_element_type", "square") for node in nodes
+    ):
+        reason = "its input is also used elsewhere"
+    else:
+        return []
+    return [omission(f"activation after {fusion.norm.geometry.layer}", fusion.z, reason)]
+
+
+def _chain(z: Node) -> list[Node]:
+    """The nodes that are element-wise functions of z and of numbers, in order."""
+    found, waiting = {z: None}, [(z.index, z)]
+    seen = {z}
+    while waiting:
+        _, node = heapq.heappop(waiting)
+        operands_fit = all(each in found or each.number is not None for each in node.operands)
+        if node is z or (operands_fit and is_elementwise(node) and node.aval.shape == z.aval.shape):
+            found[node] = None
+            for user in set(node.users) - seen:
+                seen.add(user)
+                heapq.heappush(waiting, (user.index, user))
+    return [*found][1:]
+
+
+def _ends(z: Node, nodes: list[Node]) -> list[Node]:
+    """The nodes at which the chain can end: nothing before them is used by anything after."""
+    ends, open_uses = [], {z: z.uses}
+    for node in nodes:
+        for operand in node.operands:
+            if operand in open_uses:
+                open_uses[operand] -= 1
+        is_cast_up = node.primitive == "convert_element_type" and node.aval.dtype.itemsize > 2
+        if not any(open_uses.values()) and node.is_real and not is_cast_up:
+            ends.append(node)
+        open_uses[node] = node.uses
+    return ends
+
+
+def is_elementwise(node: Node) -> bool:
+    if node.step is None or len(node.step.results) != 1 or node.step.equation.effects:
+        return False
+    if node.primitive in CUSTOM_RULES:
+        return _holds_only_elementwise(node.params["call_jaxpr"].jaxpr)
+    return node.primitive in ELEMENTWISE
+
+
+def _holds_only_elementwise(jaxpr: Jaxpr) -> bool:
+    return all(
+        all(map(_holds_only_elementwise, jaxprs_in_params(equation.params)))
+        if equation.primitive.name in ("jit", *CUSTOM_RULES)
+        else equation.primitive.name in ELEMENTWISE | REARRANGEMENTS
+        for equation in jaxpr.eqns
+    )
+
+
+def _take_addends(fusion: Fusion, taken: set[Node]) -> list[Omission]:
+    norm, x = fusion.norm, fusion.norm.x
+    if x in taken or not x.is_real or not _is_add_of_arrays(x) or "pre_residual" in norm.operands:
+        return []
+    geometry, rank = norm.geometry, len(norm.shape)
+    along_rows = geometry.reduced == tuple(range(rank - len(geometry.reduced), rank))
+    addends = [operand.operands[0] if operand.widens else operand for operand in x.operands]
+    if all(addend.aval.dtype != x.aval.dtype for addend in addends):
+        addends = list(x.operands)
+    if norm.runs or not along_rows or geometry.layer not in ("layer_norm", "rms_norm"):
+        reason = "only a layer or RMS norm along the last axes adds as it reads"
+    elif fusion.residual is not None or "residual" in norm.operands:
+        reason = "the norm takes the add after it"
+    elif any(each.uses == 1 and is_elementwise(each) for each in addends):
+        reason = "XLA computes it in one loop with the operation before it, such as a bias"
+    else:
+        fusion.addends = tuple(addends)
+        taken.add(x)
+        return []
+    return [omission(f"add before {geometry.layer}", x, reason)]

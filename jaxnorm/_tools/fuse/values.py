@@ -1,0 +1,205 @@
+"""Works out, for one array x, what the nodes after it are in terms of x and its statistics."""
+
+import heapq
+import math
+from fractions import Fraction
+
+import jax
+import numpy as np
+
+from jaxnorm._common.graph import REARRANGEMENTS, Node
+from jaxnorm._functions import chain
+from jaxnorm._tools.fuse import layouts, polynomials
+from jaxnorm._tools.fuse.layouts import Inexpressible
+from jaxnorm._tools.fuse.polynomials import Atom, Logarithm, Mean, Polynomial, Root, X
+
+DEVICE_SUMS = ("psum", "psum_invariant")
+
+
+class Values:
+    """The polynomial of each node that has one. Any other node is an unknown array, and a symbol.
+
+    Only primitives that JAX differentiates as their values demand are read: no `stop_gradient`, and
+    no custom rule. So nodes with equal polynomials have equal derivatives too.
+    """
+
+    def __init__(self, x: Node) -> None:
+        self.known = {x: polynomials.single(Atom(X, layouts.identity(x.aval.size)))}
+        self._stacks: dict[Node, list[Polynomial]] = {}
+        waiting, seen = [(x.index, x)], {x}
+        while waiting:
+            _, node = heapq.heappop(waiting)
+            if node is x or self._visit(node):
+                for user in set(node.users) - seen:
+                    seen.add(user)
+                    heapq.heappush(waiting, (user.index, user))
+
+    def _visit(self, node: Node) -> bool:
+        if not node.is_real or not node.aval.size:
+            return False
+        try:
+            if node.primitive == "stack" or node.operands[0] in self._stacks:
+                self._visit_stack(node)
+            else:
+                self.known[node] = _snap(self._evaluate(node), node)
+        except Inexpressible:
+            return False
+        return True
+
+    def _visit_stack(self, node: Node) -> None:
+        """Flax stacks its two means to send them across devices, and then slices them apart."""
+        parts, params = self._stacks.get(node.operands[0], []), node.params
+        match node.primitive:
+            case "stack" if params["axis"] == 0:
+                self._stacks[node] = [self._value(operand) for operand in node.operands]
+            case "slice" if node.aval.shape == (1, *node.operands[0].aval.shape[1:]):
+                self.known[node] = parts[params["start_indices"][0]]
+            case "div" if divisor := node.operands[1].number:
+                inverse = polynomials.power(polynomials.constant(divisor), -1)
+                self._stacks[node] = [polynomials.multiply(part, inverse) for part in parts]
+            case name if name in DEVICE_SUMS and not any(map(_is_position, params["axes"])):
+                self._stacks[node] = [_sum(part, node) for part in parts]
+            case _:
+                raise Inexpressible
+
+    def _value(self, node: Node) -> Polynomial:
+        return self.known[node] if node in self.known else _unknown(node)
+
+    def _operand(self, node: Node, position: int) -> Polynomial:
+        return _carry(self._value(node.operands[position]), node.operands[position], node)
+
+    def _evaluate(self, node: Node) -> Polynomial:
+        if (exponent := chain.constant_exponent(node)) is not None:
+            return polynomials.power(self._operand(node, 0), exponent)
+        match node.primitive:
+            case name if name in REARRANGEMENTS or name == "convert_element_type":
+                return self._operand(node, 0)
+            case "neg":
+                return polynomials.times(self._operand(node, 0), -1)
+            case "add" | "sub":
+                return self._add(node)
+            case "mul":
+                return polynomials.multiply(self._operand(node, 0), self._operand(node, 1))
+            case "div":
+                inverse = polynomials.power(self._operand(node, 1), -1)
+                return polynomials.multiply(self._operand(node, 0), inverse)
+            case name if name == "reduce_sum" or (name in DEVICE_SUMS and len(node.operands) == 1):
+                return _sum(self._value(node.operands[0]), node)
+            case "max" | "abs" | "custom_jvp_call":
+                return self._clamp(node)
+            case "select_n" if len(node.operands) == 3:
+                return self._select(node)
+            case "log":
+                factor, root, layout = polynomials.as_root(self._operand(node, 0))
+                if factor == 1:
+                    return polynomials.times(polynomials.single(Atom(Logarithm(root), layout)), 2)
+            case "exp":
+                return _exponential(self._operand(node, 0))
+        raise Inexpressible
+
+    def _add(self, node: Node) -> Polynomial:
+        left, right = self._operand(node, 0), self._operand(node, 1)
+        symbols = {atom.symbol for atom in polynomials.atoms(left) | polynomials.atoms(right)}
+        # No norm adds an array to x before it has a statistic. This would follow a residual stream
+        # through the whole model.
+        if len(symbols) > 1 and all(s == X or isinstance(s, Node) for s in symbols):
+            raise Inexpressible
+        return polynomials.add(left, polynomials.times(right, 1 if node.primitive == "add" else -1))
+
+    def _clamp(self, node: Node) -> Polynomial:
+        """A variance is not negative in exact arithmetic, so a clamp at 0 leaves it as it is."""
+        positions = [i for i, operand in enumerate(node.operands) if operand.number != 0]
+        if len(positions) != 1:
+            raise Inexpressible
+        value = self._operand(node, positions[0])
+        if node.primitive == "abs" and all(chain.constant_exponent(u) == 2 for u in node.users):
+            if node.uses == len(node.users) == 1:
+                return value  # Wrong in sign, which its one user squares away.
+        if polynomials.as_root(value)[1].traced_epsilon is not None:
+            raise Inexpressible
+        if node.primitive == "custom_jvp_call":
+            activation = chain.read(node.operands[0], node)
+            if activation is None or activation.name != "relu":
+                raise Inexpressible
+        return value
+
+    def _select(self, node: Node) -> Polynomial:
+        condition, other, _ = node.operands
+        if condition.number is not None:
+            return self._operand(node, 1 + int(condition.number))
+        if other.number != 0 or condition.aval.dtype != np.bool_:
+            raise Inexpressible
+        return polynomials.multiply(self._operand(node, 0), self._operand(node, 2))
+
+
+def _unknown(node: Node) -> Polynomial:
+    """A node that does not follow from x: a number, a view of some array, or a mask's count."""
+    if node.number is not None:
+        return polynomials.constant(node.number)
+    try:
+        if node.primitive in REARRANGEMENTS or node.widens:
+            return _carry(_unknown(node.operands[0]), node.operands[0], node)
+        if node.primitive in ("convert_element_type", "reduce_sum") and _counts_exactly(node):
+            value = _unknown(node.operands[0])
+            if all(
+                a.is_mask or isinstance(a.symbol, polynomials.Count)
+                for a in polynomials.atoms(value)
+            ):
+                return _sum(value, node) if node.primitive == "reduce_sum" else value
+    except Inexpressible:
+        pass
+    return polynomials.single(Atom(node, layouts.identity(node.aval.size)))
+
+
+def _counts_exactly(node: Node) -> bool:
+    """Whether its dtype holds a mask's count, but for float32's rounding."""
+    is_cast_of_mask = node.primitive != "reduce_sum" and node.operands[0].aval.dtype == np.bool_
+    dtype = node.aval.dtype
+    return (dtype.kind in "iuf" and dtype.itemsize >= 4) or (is_cast_of_mask and node.is_real)
+
+
+def _carry(value: Polynomial, operand: Node, result: Node) -> Polynomial:
+    if operand.aval.shape == result.aval.shape and result.primitive not in ("reshape", "transpose"):
+        return value
+    return polynomials.with_layouts(value, lambda layout: layouts.carry(layout, operand, result))
+
+
+def _is_position(axis: object) -> bool:
+    return isinstance(axis, int | np.integer)
+
+
+def _sum(value: Polynomial, node: Node) -> Polynomial:
+    """A sum over axes of the array, over named axes, or both. `vmap` turns names into positions."""
+    if node.params.get("axis_index_groups") is not None:
+        raise Inexpressible
+    axes = node.params["axes"]
+    if positions := [axis for axis in axes if _is_position(axis)]:
+        value = polynomials.total(value, node.operands[0].aval.shape, positions)
+    if names := tuple(axis for axis in axes if not _is_position(axis)):
+        count = math.prod(map(jax.lax.axis_size, names))
+        value = polynomials.times(polynomials.mean_over_devices(value, names), count)
+    return value
+
+
+def _exponential(value: Polynomial) -> Polynomial:
+    for atom in polynomials.atoms(value):
+        exponent = value.get(frozenset({(atom, 1)}))
+        if isinstance(atom.symbol, Logarithm) and len(value) == 1 and exponent in (-1, 1):
+            return polynomials.single(Atom(atom.symbol.root, atom.layout), int(exponent))
+    raise Inexpressible
+
+
+def _snap(value: Polynomial, node: Node) -> Polynomial:
+    """Takes n * (1 / n) for 1 in a mean, though the program holds 1 / n rounded."""
+    symbols = [atom.symbol for atom in polynomials.atoms(value)]
+    if node.primitive not in ("mul", "div", "reduce_sum") or any(
+        isinstance(s, Root) for s in symbols
+    ):
+        return value
+    if not any(isinstance(symbol, Mean) and symbol != X for symbol in symbols):
+        return value
+    rounding = 2.0 ** (-52 if node.aval.dtype.itemsize > 4 else -23)
+    return {
+        monomial: Fraction(round(c)) if abs(abs(c) - 1) <= rounding else c
+        for monomial, c in value.items()
+    }
