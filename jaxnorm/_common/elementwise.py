@@ -35,6 +35,7 @@ default_xp = types.SimpleNamespace(
     expm1=lax.expm1,
     isfinite=jnp.isfinite,
     rsqrt=lax.rsqrt,
+    scaled_difference=lambda value, shift, factor: (value - shift) * factor,
     sigmoid_and_slope=functools.partial(sigmoid_and_slope, lax.exp),
     sqrt=jnp.sqrt,
     square=lambda value: _dot(value, value),

@@ -58,8 +58,10 @@ def _standardize(xp: Namespace, arrays: Arrays) -> tuple[Operand, Operand]:
     assert arrays.statistics is not None
     pivot, shift, rstd, _, downscale = arrays.statistics
     centered = times(arrays.x, downscale)
-    for part in (pivot, shift):
-        centered = centered if part is None else centered - part
+    centered = centered if pivot is None else centered - pivot
+    if arrays.mask is None and shift is not None:
+        return xp.scaled_difference(centered, shift, rstd), None
+    centered = centered if shift is None else centered - shift
     live = None if arrays.mask is None else arrays.mask | xp.isfinite(centered * rstd)
     return keep(xp, live, centered) * rstd, live
 

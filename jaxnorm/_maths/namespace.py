@@ -29,6 +29,9 @@ class Namespace(Protocol):
     def dot(self, left: Operand, right: Operand) -> Operand:
         """The product of real numbers, or the real part of `conj(left) * right`."""
 
+    def scaled_difference(self, value: Operand, shift: Operand, factor: Operand) -> Operand:
+        """(value - shift) * factor, for a shift so small that the product may be expanded."""
+
     def square(self, value: Operand) -> Operand:
         """The squared magnitude."""
 

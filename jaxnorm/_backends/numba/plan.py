@@ -14,8 +14,8 @@ wide rows   Layer norm of (8, 128, 768). across = 1024, within = 768.
             Each of the 1024 statistics is one piece, along which the scale varies. They are shared
             out in 24 slabs of up to 43 rows, and each slab sums its own part of dscale.
 columns     Batch norm of (8, 32, 32, 64), channels last. down = 8192, across = 64.
-            A vector holds 16 statistics side by side. Rows are joined in pairs, which gives 4096
-            rows of 128, and those are shared out in 16 chunks of 256.
+            A vector holds 16 statistics side by side. The rows are shared out in 16 chunks of 512.
+            With 72 channels they would first be joined in pairs, to fill nine whole vectors.
 
 Layer norm of (2, 65536) has too few rows to share out, so it splits them into 8 segments.
 """
@@ -24,21 +24,31 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxnorm._backends.numba.sizes import BLOCK, LANES, SEGMENT, Columns, Layout, Rows, Schedule
+from jaxnorm._backends.numba.sizes import (
+    BLOCK,
+    LANES,
+    MOST_SUMS,
+    SEGMENT,
+    Columns,
+    Layout,
+    Rows,
+    Schedule,
+)
 from jaxnorm._maths.problem import Arrays, Pass
 
 _TASK_ELEMENTS = 2**15
 _ELEMENTS_PER_THREAD = 2**15
-_L1_ELEMENTS = 2**11
+_L1_ELEMENTS = 2**13
 """How much of x stays in the first-level cache between two sweeps."""
 _NONTEMPORAL_BYTES = 2**23
+_STRIP_ROWS = 8
 
 
 class Plan(NamedTuple):
     layout: Layout
     splits_rows: bool
     scratch_size: int
-    """Room for four float64 sums for each chunk and column, or each segment and row."""
+    """Room for the float64 sums for each chunk and column, or each segment and row."""
     schedule: Schedule[int]
     sizes: Rows[int] | Columns[int]
     parameter_shape: tuple[int, ...]
@@ -110,12 +120,12 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         and sizes.width >= 4 * SEGMENT
     )
     if isinstance(sizes, Columns):
-        scratch = 4 * work_items * sizes.chunks * sizes.width
+        scratch = MOST_SUMS * work_items * sizes.chunks * sizes.width
         work_items, chunks = work_items * sizes.tiles, sizes.chunks
     elif splits_rows:
         sizes = sizes._replace(slabs=1, levels=1, prefetch_distance=16 * LANES)
         chunks = _ceil(sizes.width, SEGMENT)
-        scratch = 4 * chunks * LANES
+        scratch = MOST_SUMS * chunks * LANES
     else:
         if layout == "wide rows" and sizes.slabs > 1 and {"dscale", "dbias"} & {*request.wanted}:
             slab_sum_tasks = work_items * _ceil(sizes.inner * sizes.width, SEGMENT)
@@ -232,11 +242,13 @@ def _columns(examples: int, rows: int, groups: int, group: int) -> Columns[int]:
         chunks=examples * parts,
         example_chunks=parts,
         chunk_rows=chunk_rows,
+        strip_rows=_STRIP_ROWS,
+        # Rows so far apart share their sets in the cache, which has few lines in each.
+        apply_rows=2 if width % 1024 == 0 else _STRIP_ROWS,
     )
 
 
 def _repeats(rows: int, channels: int) -> int:
-    """How many narrow rows to join so that the fewest lanes go empty."""
-    most = max(1, min(8 * LANES // channels, rows // (8 * BLOCK)))
-    # A row's loop overhead is about the cost of one more vector.
-    return min(range(1, most + 1), key=lambda k: (_ceil(k * channels, LANES) + 1) / k)
+    """How many rows to join so that they fill whole vectors, or else come nearest to it."""
+    most = max(1, min(128 * LANES // channels, rows // (8 * BLOCK), LANES))
+    return min(range(1, most + 1), key=lambda k: _ceil(k * channels, LANES) / k)

@@ -12,6 +12,8 @@ LANES = 16
 """Elements in a SIMD vector, on every processor."""
 BLOCK = 16
 """The most terms in one running float32 sum. Longer sums are blocked, to bound their error."""
+MOST_SUMS = 3
+"""How many sums a sweep takes at most, for each statistic."""
 SEGMENT = 8192
 """How many elements of a long row, or of its parameters' gradients, one task takes."""
 
@@ -55,12 +57,19 @@ class Variant(NamedTuple):
         return (self.layout == "columns" or self.splits_rows) and self.reduces
 
     @property
+    def measured_dtype(self) -> str:
+        """That of the array whose statistics are taken."""
+        return self.result_dtypes.x_plus_residual or self.input_dtypes.x
+
+    @property
     def origin_dtypes(self) -> Origin:
         """The dtypes of what a first attempt at the statistics hands to a second."""
         statistics = self.result_dtypes.statistics
         if statistics is None:
             return Origin()
-        return Origin(statistics.pivot, "float64" if statistics.rstd == "float64" else None)
+        # float16 has so little range that its squares always fit.
+        overflows = self.measured_dtype == "bfloat16" or statistics.rstd == "float64"
+        return Origin(statistics.pivot, statistics.rstd if overflows else None)
 
 
 class Stage(enum.IntEnum):
@@ -139,3 +148,7 @@ class Columns(NamedTuple, Generic[Integer]):
     chunks: Integer
     example_chunks: Integer
     chunk_rows: Integer
+    strip_rows: Integer
+    """How many rows of one vector's columns are summed with their constants in registers."""
+    apply_rows: Integer
+    """The same for the apply phase."""

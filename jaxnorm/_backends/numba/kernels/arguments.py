@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import lanes, memory
 from jaxnorm._backends.numba.kernels.memory import Buffer, Count
-from jaxnorm._backends.numba.kernels.staging import IRValue, Tree
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree
 from jaxnorm._backends.numba.sizes import Variant
 from jaxnorm._maths.problem import Arrays, Origin
 
@@ -40,6 +40,12 @@ class KernelArgs:
     @property
     def computes_statistics(self) -> bool:
         return self.results.statistics is not None
+
+    @property
+    def summed(self) -> ir.Type:
+        """What a block's sums are taken in. For the moments it is wider than x, if anything is."""
+        widens = self.computes_statistics and self.variant.measured_dtype == "float32"
+        return DOUBLE if widens else self.compute
 
     @property
     def applies_in_reduce(self) -> bool:

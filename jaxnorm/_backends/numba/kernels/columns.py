@@ -23,12 +23,10 @@ from jaxnorm._backends.numba.kernels.staging import (
     staged,
 )
 from jaxnorm._backends.numba.kernels.sweeps import Context, Span
-from jaxnorm._backends.numba.sizes import LANES, Columns, Stage
-from jaxnorm._maths.problem import Arrays
+from jaxnorm._backends.numba.sizes import LANES, MOST_SUMS, Columns, Stage
+from jaxnorm._maths.problem import Arrays, Origin
 
 _FINALIZE, _APPLY = int(Stage.FINALIZE), int(Stage.APPLY)
-_STRIP = 8
-"""How many rows are summed in registers, and how many rows ahead x is prefetched."""
 
 
 class Chunk(NamedTuple):
@@ -75,30 +73,18 @@ def _scratch(args: KernelArgs) -> Buffer:
     return args.scratch
 
 
-def _slots(args: KernelArgs, size: Columns[IRValue], number: IRValue, column: IRValue) -> Totals:
+def _slots(size: Columns[IRValue], number: IRValue, column: IRValue, like: Totals) -> Totals:
     """Where each of a chunk's sums is in the scratch buffer."""
-    leaves, tree = jax.tree.flatten(accumulators.zeros(args, number))
-    starts = ((number * len(leaves) + slot) * size.width + column for slot in range(len(leaves)))
+    leaves, tree = jax.tree.flatten(like)
+    starts = ((number * MOST_SUMS + slot) * size.width + column for slot in range(len(leaves)))
     return jax.tree.unflatten(tree, starts)
 
 
-def _read(
-    args: KernelArgs, size: Columns[IRValue], number: IRValue, column: IRValue, count: Count
-) -> Totals:
-    return jax.tree.map(
-        lambda at: _scratch(args).load(at, count), _slots(args, size, number, column)
-    )
+def _read(args: KernelArgs, slots: Totals, count: Count) -> Totals:
+    return jax.tree.map(lambda at: _scratch(args).load(at, count), slots)
 
 
-def _write(
-    args: KernelArgs,
-    size: Columns[IRValue],
-    number: IRValue,
-    column: IRValue,
-    count: Count,
-    sums: Totals,
-) -> None:
-    slots = _slots(args, size, number, column)
+def _write(args: KernelArgs, slots: Totals, count: Count, sums: Totals) -> None:
     jax.tree.map(lambda at, value: _scratch(args).store(at, count, value), slots, sums)
 
 
@@ -117,85 +103,119 @@ def _constants(
 @staged
 def _clear(args: KernelArgs, size: Columns[IRValue], chunk: Chunk, column: IRValue) -> None:
     count = lanes.clip(chunk.tile_right - column, 0, LANES)
-    _write(args, size, chunk.number, column, count, accumulators.zeros(args, column, DOUBLE))
+    zeros = accumulators.zeros(args, accumulators.vector_of_zeros(column))
+    _write(args, _slots(size, chunk.number, column, zeros), count, zeros)
 
 
-@staged
-def _reduce(
-    args: KernelArgs,
+def _over_strips(
     size: Columns[IRValue],
     chunk: Chunk,
-    row: IRValue,
-    column: IRValue,
-    attempt: IRValue,
+    body: Callable[[Span, IRValue, IRValue | None], None],
+    overlapping: bool = False,
 ) -> None:
-    """Adds a strip, one vector wide and a few rows high, to the chunk's sums."""
-    count, rows = _count(chunk, column), lanes.clip(chunk.bottom - row, 0, _STRIP)
-    whole = lanes.where(count == LANES, rows, 0)
-    span = Span(chunk.start + row * size.width + column, size.width, whole, rows - whole, count)
-    if args.computes_statistics:
-        at = chunk.outer * size.width + column
-        constants = Arrays(origin=statistics.load_origin(args, at, count, attempt))
-    else:
-        constants = _constants(args, size, chunk, column, count, with_sums=False)
-    sums = sweeps.reduce(args, span, Context(lambda *_: constants, size.width * _STRIP))
-    place = (args, size, chunk.number, column, count)
-    _write(*place, accumulators.add(_read(*place), sums))
+    """Runs `body(span, column, count)` over a chunk's strips: one vector wide, a few rows high.
+
+    If `overlapping`, the last strip is moved left to fill its vectors, where there is room.
+    """
+    columns = sweeps.run_of(chunk.left, chunk.right - chunk.left)
+    last = chunk.right - LANES
+    if overlapping:
+        moved = lanes.where(columns.whole > 0, columns.partial, 0)
+        columns = columns._replace(whole=columns.whole + moved, partial=columns.partial - moved)
+
+    def band(index: IRValue, _: None) -> None:
+        top = chunk.top + index * size.strip_rows
+        rows = lanes.clip(chunk.bottom - top, 0, size.strip_rows)
+
+        def strip(column: IRValue, count: IRValue | None, _: None) -> None:
+            if overlapping and count is None:
+                column = lanes.where(column > last, last, column)
+            start, none = chunk.start + top * size.width + column, rows.constant(0)
+            vectors = (rows, none, none) if count is None else (none, rows, count)
+            body(Span(start, size.width, *vectors), column, count)
+
+        sweeps.sweep(columns, strip, None)
+
+    fori_loop(
+        divmod(chunk.bottom - chunk.top + size.strip_rows - 1, size.strip_rows)[0], band, None
+    )
 
 
 @staged
-def _apply(args: KernelArgs, size: Columns[IRValue], chunk: Chunk, row: IRValue) -> None:
-    start = chunk.start + row * size.width
+def _reduce(args: KernelArgs, size: Columns[IRValue], chunk: Chunk, attempt: IRValue) -> None:
+    """Adds each strip to the chunk's sums."""
 
-    def arrays(at: IRValue, count: IRValue | None) -> Arrays:
-        return _constants(args, size, chunk, at - start, count, with_sums=True)
+    def add_strip(span: Span, column: IRValue, count: IRValue | None) -> None:
+        def sum_from(origin: Origin) -> Totals:
+            constants = Arrays(origin=origin)
+            if not args.computes_statistics:
+                constants = _constants(args, size, chunk, column, count, with_sums=False)
+            context = Context(lambda *_: constants, size.width * size.strip_rows)
+            return sweeps.reduce(args, span, context)
 
-    context = Context(arrays, size.width * _STRIP)
-    sweeps.apply(args, start + chunk.left, chunk.right - chunk.left, context)
+        at = chunk.outer * size.width + column
+        sums = statistics.by_attempt(args, attempt, at, count, sum_from)
+        slots = _slots(size, chunk.number, column, sums)
+        _write(args, slots, count, accumulators.add(_read(args, slots, count), sums))
+
+    _over_strips(size, chunk, add_strip)
+
+
+@staged
+def _apply(args: KernelArgs, size: Columns[IRValue], chunk: Chunk) -> None:
+    def write_strip(span: Span, column: IRValue, count: IRValue | None) -> None:
+        constants = _constants(args, size, chunk, column, count, with_sums=True)
+        context = Context(lambda *_: constants, size.width * size.strip_rows)
+        sweeps.apply(args, span, context)
+
+    _over_strips(size._replace(strip_rows=size.apply_rows), chunk, write_strip, overlapping=True)
 
 
 @staged
 def _add_chunks(args: KernelArgs, size: Columns[IRValue], first: Chunk, column: IRValue) -> None:
     """Sums a work item's chunks into its first, and stores each example's parameter gradients."""
-    count, zeros = _count(first, column), accumulators.zeros(args, column, DOUBLE)
+    count, zero = _count(first, column), accumulators.vector_of_zeros(column)
 
     def add_example(example: IRValue, totals: Totals) -> Totals:
         def add_chunk(part: IRValue, sums: Totals) -> Totals:
             number = first.number + example * size.example_chunks + part
-            return accumulators.add(sums, _read(args, size, number, column, count))
+            return accumulators.add(sums, _read(args, _slots(size, number, column, sums), count))
 
-        sums = fori_loop(size.example_chunks, add_chunk, zeros)
+        sums = fori_loop(size.example_chunks, add_chunk, accumulators.zeros(args, zero))
         at = (first.example + example) * size.width + column
-        accumulators.store_parameter_gradients(args, at, count, sums)
-        return accumulators.add(totals, sums)
+        return accumulators.add(totals, accumulators.finish(args, at, count, sums))
 
-    _write(args, size, first.number, column, count, fori_loop(size.examples, add_example, zeros))
+    totals = fori_loop(size.examples, add_example, accumulators.per_statistic(args, zero))
+    _write(args, _slots(size, first.number, column, totals), count, totals)
 
 
 @staged
 def _pool_group(args: KernelArgs, size: Columns[IRValue], first: Chunk, start: IRValue) -> None:
     """Where a statistic spans several columns, replaces the sums of each by their total."""
     channels = divmod(size.width, size.repeats)[0]
+    zeros = accumulators.per_statistic(args, start.constant(0, DOUBLE))
 
-    def each_column(step: Callable[[IRValue, Tree], Tree], state: Tree) -> Tree:
+    def each_column(step: Callable[[Totals, Tree], Tree], state: Tree) -> Tree:
         def each_member(copy: IRValue, state: Tree) -> Tree:
-            head = start + copy * channels
-            return fori_loop(size.group, lambda member, state: step(head + member, state), state)
+            def visit(member: IRValue, state: Tree) -> Tree:
+                return step(
+                    _slots(size, first.number, start + copy * channels + member, zeros), state
+                )
+
+            return fori_loop(size.group, visit, state)
 
         return fori_loop(size.repeats, each_member, state)
 
-    place = (args, size, first.number)
-    zeros = jax.tree.map(lambda _: start.constant(0, DOUBLE), accumulators.zeros(args, start))
-    totals = each_column(lambda at, sums: accumulators.add(sums, _read(*place, at, SCALAR)), zeros)
-    each_column(lambda at, _: _write(*place, at, SCALAR, totals), None)
+    totals = each_column(lambda at, sums: accumulators.add(sums, _read(args, at, SCALAR)), zeros)
+    each_column(lambda at, _: _write(args, at, SCALAR, totals), None)
 
 
 @staged
 def _finalize(
     args: KernelArgs, size: Columns[IRValue], first: Chunk, column: IRValue, attempt: IRValue
 ) -> IRValue | bool:
-    count = _count(first, column)
-    totals = _read(args, size, first.number, column, count)
+    count, like = _count(first, column), accumulators.per_statistic(args, column)
+    totals = _read(args, _slots(size, first.number, column, like), count)
     at = first.outer * size.width + column
     return statistics.finalize(args, at, at, count, totals, size.members, attempt)
 
@@ -208,14 +228,11 @@ def task(args: KernelArgs, size: Columns[int], stage: int, index: int) -> bool:
     chunk = _locate(size, item, size.chunks - 1 - part if stage == _APPLY else part)
     attempt, retry = stage & 1, False
     if stage == _APPLY:
-        for row in range(chunk.top, chunk.bottom):
-            _apply(args, size, chunk, row)
+        _apply(args, size, chunk)
     elif stage < _FINALIZE:
         for column in range(chunk.left, chunk.tile_right, LANES):
             _clear(args, size, chunk, column)
-        for row in range(chunk.top, chunk.bottom, _STRIP):
-            for column in range(chunk.left, chunk.right, LANES):
-                _reduce(args, size, chunk, row, column, attempt)
+        _reduce(args, size, chunk, attempt)
     else:
         for column in range(chunk.left, chunk.right, LANES):
             _add_chunks(args, size, chunk, column)

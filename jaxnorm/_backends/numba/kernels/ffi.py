@@ -63,11 +63,9 @@ def unpack(frame: IRValue, variant: Variant) -> KernelArgs:
 
     def buffer(address: IRValue, dtype: str) -> Buffer:
         data = address.emit("inttoptr", read(address, abi.Buffer, "data"), POINTER)
-        length = None
-        if variant.checks_bounds:
-            rank, dims = (read(address, abi.Buffer, name) for name in ("rank", "dims"))
-            length = fori_loop(rank, lambda axis, size: size * _item(dims, axis), rank.constant(1))
-        return Buffer(data, length, dtype)
+        rank, dims = (read(address, abi.Buffer, name) for name in ("rank", "dims"))
+        length = fori_loop(rank, lambda axis, size: size * _item(dims, axis), rank.constant(1))
+        return Buffer(data, length, dtype, variant.checks_bounds)
 
     # The scratch memory follows the results, as further results that the caller drops.
     extra = ("float64", variant.origin_dtypes) if variant.has_scratch else (None, Origin())

@@ -10,7 +10,6 @@ from jaxnorm._backends.numba.kernels.accumulators import Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, each_buffer, store
 from jaxnorm._backends.numba.kernels.memory import Buffer
 from jaxnorm._backends.numba.kernels.staging import (
-    DOUBLE,
     IRValue,
     fori_loop,
     inlined,
@@ -46,9 +45,8 @@ def _add_segments(args: KernelArgs, size: Rows[IRValue]) -> None:
             totals, each_buffer(lambda buffer: buffer.load(zero, size.middle), row_totals)
         )
 
-    totals = fori_loop(
-        divmod(size.width + (SEGMENT - 1), SEGMENT)[0], add, accumulators.zeros(args, zero, DOUBLE)
-    )
+    zeros = accumulators.zeros(args, accumulators.vector_of_zeros(zero))
+    totals = fori_loop(divmod(size.width + (SEGMENT - 1), SEGMENT)[0], add, zeros)
     store(_totals_of(args, zero), zero, size.middle, totals)
 
 

@@ -1,8 +1,7 @@
 """Loads and stores of scalars and vectors, in any of the storage dtypes."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Final, Literal, TypeAlias
+from typing import Final, Literal, TypeAlias
 
 import jax
 from llvmlite import ir
@@ -16,9 +15,11 @@ from jaxnorm._backends.numba.kernels.staging import (
     INT16,
     INT32,
     INT64,
+    POINTER,
     IRValue,
     cond,
     element_type,
+    on_stack,
 )
 from jaxnorm._backends.numba.sizes import DTYPES, LANES
 
@@ -36,15 +37,9 @@ def first_lanes(count: IRValue) -> IRValue:
     return IRValue(count.builder, kind(list(range(LANES)))) < count.emit("trunc", count, INT32)
 
 
-def _whole_or_part(
-    count: Count, whole: Callable[[], IRValue | None], part: Callable[[IRValue], IRValue | None]
-) -> Any:
-    if not isinstance(count, IRValue):
-        return whole()
-    # With AVX-512 a masked access costs no more than a plain one. Elsewhere it is worth a branch.
-    if machine.has("avx512bw"):
-        return part(count)
-    return cond(count == LANES, whole, lambda: part(count))
+def _has_masks() -> bool:
+    """With AVX-512 a masked access costs as much as a plain one. Elsewhere it is worth a branch."""
+    return machine.has("avx512bw")
 
 
 def _store_nontemporal(value: IRValue, pointer: IRValue, alignment: int) -> None:
@@ -56,11 +51,28 @@ def _store_nontemporal(value: IRValue, pointer: IRValue, alignment: int) -> None
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
+class _BFloat16(ir.Type):
+    """LLVM has this type, but llvmlite does not."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 def _to_bfloat16(value: IRValue) -> IRValue:
-    """Rounds to nearest, ties to even."""
-    bits = value.emit("bitcast", value, value.shaped(INT32))
-    rounded = lanes.where(value == value, bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
-    return value.emit("trunc", rounded >> 16, value.shaped(INT16))
+    """Rounds to nearest, ties to even, and returns the bits."""
+    if machine.has("avx512bf16"):
+        value = value.emit("fptrunc", value, value.shaped(_BFloat16()))
+        return value.emit("bitcast", value, value.shaped(INT16))
+    # Working on the halves of each float takes half as many registers as working on the whole.
+    halves = value.emit("bitcast", value, ir.VectorType(INT16, 2 * LANES))
+    # Interleaving two registers is cheaper than keeping the order, which is restored at the end.
+    order = [lane // 2 + lane % 2 * LANES // 2 for lane in range(LANES)]
+    low, high = (lanes.take(halves, [2 * lane + half for lane in order]) for half in (0, 1))
+    above_tie = lanes.intrinsic("usub.sat", low | high & 1, low.constant(0x8000))
+    carry = lanes.intrinsic("umin", above_tie, low.constant(1))
+    # A NaN's carry must neither reach the sign nor wrap around.
+    rounded = lanes.intrinsic("umax", lanes.intrinsic("sadd.sat", high, carry), high)
+    return lanes.take(rounded, [order.index(lane) for lane in range(LANES)])
 
 
 @jax.tree_util.register_dataclass
@@ -69,11 +81,12 @@ class Buffer:
     """A flat array. Half precision reads as float32."""
 
     data: IRValue
-    length: IRValue | None
-    """Present in a kernel that checks its bounds."""
+    length: IRValue
     dtype: str = dataclasses.field(metadata={"static": True})
+    checks_bounds: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def load(self, at: IRValue, count: Count) -> IRValue:
+        """Lanes beyond `count` hold anything."""
         element = STORAGE[self.dtype]
         pointer, vector = self._locate(at, count), ir.VectorType(element, LANES)
 
@@ -85,7 +98,12 @@ class Buffer:
             unaligned, zero = at.constant(1, INT32), at.constant(0, vector)
             return at.call(name, vector, pointer, unaligned, first_lanes(count), zero)
 
-        value = _whole_or_part(count, whole, part)
+        if not isinstance(count, IRValue):
+            value = whole()
+        elif _has_masks():
+            value = part(count)
+        else:
+            value = cond(at + LANES <= self.length, whole, lambda: part(count))
         if self.dtype == "bool":
             # Any byte but 0 is true. Pillow's is 255, which a signed comparison takes for -1.
             return value.emit("icmp_unsigned", "!=", value, value.constant(0))
@@ -98,12 +116,12 @@ class Buffer:
         self, at: IRValue, count: Count, value: IRValue, nontemporal: IRValue | None = None
     ) -> None:
         value = lanes.convert(value, DOUBLE if self.dtype == "float64" else FLOAT)
+        if count is not SCALAR:
+            value = value.splat(at.constant(0, ir.VectorType(element_type(value.type), LANES)))
         if self.dtype == "bfloat16":
             value = _to_bfloat16(value)
         elif self.dtype == "float16":
             value = value.emit("fptrunc", value, value.shaped(STORAGE["float16"]))
-        if count is not SCALAR:
-            value = value.splat(at.constant(0, ir.VectorType(element_type(value.type), LANES)))
         pointer = self._locate(at, count)
 
         def whole() -> None:
@@ -113,8 +131,10 @@ class Buffer:
             name = f"llvm.masked.store.{lanes.suffix(value.type)}.p0"
             at.call(name, ir.VoidType(), value, pointer, at.constant(1, INT32), first_lanes(count))
 
-        if nontemporal is None or count is not None:
-            _whole_or_part(count, whole, part)
+        if isinstance(count, IRValue):
+            part(count) if _has_masks() else cond(count == LANES, whole, lambda: part(count))
+        elif nontemporal is None or count is SCALAR:
+            whole()
         else:
             size = LANES * jax.numpy.dtype(self.dtype).itemsize
             aligned = (at.emit("ptrtoint", pointer, INT64) & (size - 1)) == 0
@@ -122,8 +142,7 @@ class Buffer:
 
     def after(self, at: IRValue) -> "Buffer":
         """The rest of the array, from an index on."""
-        length = None if self.length is None else self.length - at
-        return Buffer(self._locate(at, SCALAR), length, self.dtype)
+        return dataclasses.replace(self, data=self._locate(at, SCALAR), length=self.length - at)
 
     def prefetch(self, at: IRValue, write: bool = False) -> None:
         """A hint, which may point past the end."""
@@ -132,8 +151,13 @@ class Buffer:
         at.call("llvm.prefetch.p0", ir.VoidType(), pointer, *options)
 
     def _locate(self, at: IRValue, count: Count) -> IRValue:
-        if self.length is not None:
+        if self.checks_bounds:
             end = at + (count if isinstance(count, IRValue) else 1 if count is SCALAR else LANES)
             with at.builder.if_then(((at < 0) | (end > self.length)).value, likely=False):
                 at.call("llvm.trap", ir.VoidType())
         return at.emit("gep", self.data, [at.value], source_etype=STORAGE[self.dtype])
+
+
+def stack_buffer(anchor: IRValue, dtype: str) -> Buffer:
+    data = anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER)
+    return Buffer(data, anchor.constant(LANES), dtype)

@@ -5,34 +5,34 @@ divisions and square roots share one vector.
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import accumulators, lanes, statistics, sweeps
 from jaxnorm._backends.numba.kernels.accumulators import Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, each_buffer, store
-from jaxnorm._backends.numba.kernels.memory import SCALAR, Buffer
+from jaxnorm._backends.numba.kernels.memory import SCALAR, stack_buffer
 from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
-    POINTER,
     IRValue,
     Tree,
     cond,
     fori_loop,
     inlined,
-    on_stack,
     staged,
 )
 from jaxnorm._backends.numba.kernels.sweeps import Context, run_of
 from jaxnorm._backends.numba.sizes import BLOCK, LANES, SEGMENT, Rows, Stage
-from jaxnorm._maths.problem import Arrays
+from jaxnorm._maths.problem import Arrays, Origin
 
 _SUM_SLABS = int(Stage.SUM_SLABS)
 _BLOCK_ELEMENTS = BLOCK * LANES
+_TOTAL_LANES = 4
+"""A block's lanes are folded to so many before they are widened, which spares registers."""
 _Pair: TypeAlias = tuple[IRValue | None, IRValue | None]
 
 
@@ -78,22 +78,23 @@ def _over_pieces(
     return fori_loop(size.pieces, step, state)
 
 
-def _vector_on_stack(anchor: IRValue, dtype: str) -> Buffer:
-    return Buffer(anchor.emit("inttoptr", on_stack(anchor, 8 * LANES), POINTER), None, dtype)
+def _row_zeros(args: KernelArgs, zero: IRValue) -> Totals:
+    """The sums that are kept over a statistic's pieces. Those with own parameters are finished."""
+    finished = args.variant.layout == "pieces"
+    return (accumulators.per_statistic if finished else accumulators.zeros)(args, zero)
 
 
 @staged
 def _totals_on_stack(args: KernelArgs, anchor: IRValue) -> Totals:
     """A buffer for each sum, with a slot for each statistic that is finalized at once."""
-    zeros = accumulators.zeros(args, anchor)
-    return jax.tree.map(lambda _: _vector_on_stack(anchor, "float64"), zeros)
+    return jax.tree.map(lambda _: stack_buffer(anchor, "float64"), _row_zeros(args, anchor))
 
 
 @staged
 def _with_origins_on_stack(args: KernelArgs, anchor: IRValue) -> KernelArgs:
     """One task makes both attempts, so it needs no shared memory for the origins."""
     dtypes = args.variant.origin_dtypes
-    origins = jax.tree.map(lambda dtype: _vector_on_stack(anchor, dtype), dtypes)
+    origins = jax.tree.map(lambda dtype: stack_buffer(anchor, dtype), dtypes)
     return dataclasses.replace(args, origins=origins)
 
 
@@ -112,33 +113,37 @@ def reduce(
 ) -> None:
     """Sums from `left` to `right` in each piece of one statistic, into a slot of `row_totals`."""
 
-    def load_constants(row: IRValue, parameter: IRValue | None) -> Arrays:
-        if args.computes_statistics:
-            return Arrays(origin=statistics.load_origin(args, slot, SCALAR, attempt))
-        return sweeps.load_constants(args, row, parameter, SCALAR, with_sums=False)
+    zero = accumulators.vector_of_zeros(index, count=_TOTAL_LANES)
+    blocks = divmod(right - left + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0]
 
-    def reduce_piece(piece: IRValue, context: Context, totals: Totals) -> Totals:
-        def reduce_block(block: IRValue, totals: Totals) -> Totals:
+    def add_piece(piece: IRValue, context: Context, totals: Totals) -> Totals:
+        def add_block(block: IRValue, totals: Totals) -> Totals:
             done = left + block * _BLOCK_ELEMENTS
-            length = lanes.clip(right - done, 0, _BLOCK_ELEMENTS)
+            span = run_of(piece * size.width + done, lanes.clip(right - done, 0, _BLOCK_ELEMENTS))
+            sums = sweeps.reduce(args, span, context)
             return accumulators.add(
-                totals, sweeps.reduce(args, run_of(piece * size.width + done, length), context)
+                totals, jax.tree.map(lambda s: lanes.fold(s, _TOTAL_LANES), sums)
             )
 
-        totals = fori_loop(
-            divmod(right - left + (_BLOCK_ELEMENTS - 1), _BLOCK_ELEMENTS)[0], reduce_block, totals
-        )
-        if not isinstance(totals, Arrays) or args.variant.layout != "pieces":
-            return totals
-        # Each piece has parameters of its own, whose gradients are now complete.
-        own = jax.tree.map(lanes.add_lanes, totals._replace(sums=None))
-        accumulators.store_parameter_gradients(args, piece, SCALAR, own)
-        assert isinstance(zeros, Arrays)
-        return zeros._replace(sums=totals.sums)
+        return fori_loop(blocks, add_block, totals)
 
-    zeros = accumulators.zeros(args, index, DOUBLE)
-    totals = _over_pieces(args, size, outer, index, partials, load_constants, reduce_piece, zeros)
-    store(row_totals, slot, SCALAR, jax.tree.map(lanes.add_lanes, totals))
+    def add_finished_piece(piece: IRValue, context: Context, totals: Totals) -> Totals:
+        sums = add_piece(piece, context, accumulators.zeros(args, zero))
+        sums = accumulators.finish(args, piece, SCALAR, jax.tree.map(lanes.add_lanes, sums))
+        return accumulators.add(totals, sums)
+
+    def sum_from(origin: Origin) -> Totals:
+        def load_constants(row: IRValue, parameter: IRValue | None) -> Arrays:
+            if args.computes_statistics:
+                return Arrays(origin=origin)
+            return sweeps.load_constants(args, row, parameter, SCALAR, with_sums=False)
+
+        over = functools.partial(_over_pieces, args, size, outer, index, partials, load_constants)
+        if args.variant.layout == "pieces":
+            return over(add_finished_piece, _row_zeros(args, index.constant(0, DOUBLE)))
+        return jax.tree.map(lanes.add_lanes, over(add_piece, _row_zeros(args, zero)))
+
+    store(row_totals, slot, SCALAR, statistics.by_attempt(args, attempt, slot, SCALAR, sum_from))
 
 
 @staged
@@ -154,7 +159,7 @@ def finalize(
     first_slot = row.constant(0)
     totals = each_buffer(lambda buffer: buffer.load(first_slot, count), row_totals)
     if args.variant.layout == "rows":
-        accumulators.store_parameter_gradients(args, row, count, totals)
+        totals = accumulators.finish(args, row, count, totals)
     # The apply phase reads these back at once, so fetch the cache lines of later rows early.
     written = (args.results.statistics, args.results.sums)
     each_buffer(lambda buffer: buffer.prefetch(row + 4 * LANES, write=True), written)
@@ -176,7 +181,7 @@ def apply(
         return sweeps.load_constants(args, row, parameter, SCALAR, with_sums=True)
 
     def apply_piece(piece: IRValue, context: Context, _: None) -> None:
-        sweeps.apply(args, piece * size.width + left, right - left, context)
+        sweeps.apply_run(args, piece * size.width + left, right - left, context)
 
     _over_pieces(args, size, outer, index, None, load_constants, apply_piece, None)
 
@@ -210,7 +215,7 @@ def _add_slabs(args: KernelArgs, size: Rows[IRValue], index: IRValue) -> None:
                 totals, args.load(buffers, at + slab * size.levels * span, count)
             )
 
-        zeros = each_buffer(lambda _: at.constant(0, ir.VectorType(DOUBLE, LANES)), buffers)
+        zeros = each_buffer(lambda _: accumulators.vector_of_zeros(at), buffers)
         store(buffers, at, count, fori_loop(size.slabs, add_slab, zeros))
 
     if args.variant.layout == "wide rows":

@@ -148,22 +148,22 @@ def fori_loop(count: IRValue, body: Callable[[IRValue, Tree], Tree], state: Tree
     return state
 
 
-def cond(
-    condition: IRValue, chosen: Callable[[], IRValue | None], other: Callable[[], IRValue | None]
-) -> Any:
-    """`chosen() if condition else other()`, where both give an `IRValue` or both give `None`."""
+def cond(condition: IRValue, chosen: Callable[[], Tree], other: Callable[[], Tree]) -> Tree:
+    """`chosen() if condition else other()`, where both give the same pytree of `IRValue`s."""
     builder, ends = condition.builder, []
     with builder.if_else(condition.value) as branches:
         for branch, function in zip(branches, (chosen, other), strict=True):
             with branch:
                 ends.append((function(), builder.block))
-    if ends[0][0] is None:
-        return None
-    merged = condition.emit("phi", ends[0][0].type)
-    for value, block in ends:
-        assert value is not None
-        merged.value.add_incoming(value.value, block)
-    return merged
+    results, blocks = zip(*ends, strict=True)
+
+    def merge(*values: IRValue) -> IRValue:
+        merged = condition.emit("phi", values[0].type)
+        for value, block in zip(values, blocks, strict=True):
+            merged.value.add_incoming(value.value, block)
+        return merged
+
+    return jax.tree.map(merge, *results)
 
 
 class _Bundle(types.Type):

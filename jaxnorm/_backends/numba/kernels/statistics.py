@@ -2,39 +2,35 @@
 
 The first attempt sums x and its squares as they are, which takes one sweep. If the mean turns out
 so far from 0 that the variance would lose its digits, a second sums about that mean (the "shifted
-data" algorithm). If float64 squares leave their range, the second also has a prescale.
+data" algorithm). If the squares leave their range, the second also has a prescale.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
-from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import lanes, memory
 from jaxnorm._backends.numba.kernels.accumulators import MomentSums, Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, store
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Buffer, Count
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, cond
-from jaxnorm._backends.numba.sizes import LANES
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree, cond
 from jaxnorm._maths import moments
 from jaxnorm._maths.problem import Origin, Problem, ShiftedMoments
 
 _FIRST_ORIGIN = Origin(pivot=0.0, inverse_prescale=1.0)
-_FAR_PRESCALE = 2.0**600
-"""Data whose sum of squares is above this is divided by it; below its inverse, multiplied."""
+_FARTHEST_MEAN = {"bfloat16": 3, "float16": 3, "float32": 32, "float64": 4}
+"""In standard deviations from 0: as far as the digits that the sums have to spare allow."""
 
 
-def load_origin(args: KernelArgs, at: IRValue, count: Count, attempt: IRValue) -> Origin:
-    """What an attempt measures from. `at` is an index into `args.origins`."""
-    kind = args.compute if count is memory.SCALAR else ir.VectorType(args.compute, LANES)
-
-    def load(buffer: Buffer | None, first: float) -> IRValue | None:
-        if buffer is None:
-            return None
-        return cond(attempt > 0, lambda: buffer.load(at, count), lambda: at.constant(first, kind))
-
-    return Origin(*map(load, args.origins, _FIRST_ORIGIN))
+def by_attempt(
+    args: KernelArgs, attempt: IRValue, at: IRValue, count: Count, run: Callable[[Origin], Tree]
+) -> Tree:
+    """`run(origin)`, compiled apart for the first attempt, which has nothing to subtract."""
+    if not jax.tree.leaves(args.origins):
+        return run(Origin())
+    return cond(attempt > 0, lambda: run(args.load(args.origins, at, count)), lambda: run(Origin()))
 
 
 def finalize(
@@ -55,17 +51,28 @@ def finalize(
     members = members if totals.zeroth is None else totals.zeroth
     epsilon = lanes.convert(args.inputs.epsilon.load(at.constant(0), memory.SCALAR), DOUBLE)
     shift, var = moments.central_moments(xp, members, totals.first, totals.second)
-    origin = load_origin(args, origin_at, count, attempt)
+
+    def widened(origin: Origin) -> Origin:
+        def part(buffer: Buffer | None, value: IRValue | None, first: float) -> IRValue | None:
+            return buffer and (
+                var.constant(first) if value is None else lanes.convert(value, DOUBLE)
+            )
+
+        return Origin(*map(part, args.origins, origin, _FIRST_ORIGIN))
+
+    origin = by_attempt(args, attempt, origin_at, count, widened)
     pivot = prescale = retry = None
     if shift is not None:
-        retry = shift * shift > var * (16 if args.compute == DOUBLE else 1024)
-    if args.compute == DOUBLE:
-        shift = None if shift is None else shift / origin.inverse_prescale
+        retry = shift * shift > var * _FARTHEST_MEAN[args.variant.measured_dtype] ** 2
+    if origin.inverse_prescale is not None:
         # Constant data needs no prescale, and a large one would turn epsilon into 0.
         prescale = lanes.where(var == 0, 1.0, 1 / origin.inverse_prescale)
+        shift = None if shift is None else shift / origin.inverse_prescale
+        if args.compute != DOUBLE:
+            var, prescale = var * prescale * prescale, None
     if shift is not None:
         # The pivot is the mean rounded to the compute dtype, and the shift is the remainder.
-        before = lanes.convert(origin.pivot, DOUBLE)
+        before = origin.pivot
         pivot = lanes.convert(lanes.convert(before + shift, args.compute), DOUBLE)
         shift = (before - pivot) + shift
     shifted = ShiftedMoments(pivot, shift, prescale, var, members)
@@ -74,7 +81,7 @@ def finalize(
     store(results.statistics, at, count, statistics)
 
     inverse_prescale = None
-    if args.compute == DOUBLE:
+    if origin.inverse_prescale is not None:
         inverse_prescale = _inverse_prescale(problem, totals.second, epsilon)
         extreme = (inverse_prescale < 1) | (inverse_prescale > 1)
         retry = extreme if retry is None else retry | extreme
@@ -99,12 +106,15 @@ def finalize(
 
 
 def _inverse_prescale(problem: Problem, squares: IRValue, epsilon: IRValue) -> IRValue:
-    """1 / prescale for a second attempt: 1, unless the first one's float64 squares were extreme."""
+    """1 / prescale for a second attempt: 1, unless the first one's squares were extreme.
+
+    Data whose sum of squares is above `far` is divided by it; below its inverse, multiplied.
+    """
+    far = 2.0**600 if problem.compute_dtype == "float64" else 2.0**72
     floor = epsilon * epsilon if problem.denominator == "norm" else epsilon
     # Squares that underflow do no harm beside a larger epsilon.
-    tiny = squares + floor < 1 / _FAR_PRESCALE
-    usual = lanes.where(tiny, _FAR_PRESCALE, squares.constant(1))
-    return lanes.where(squares > _FAR_PRESCALE, 1 / _FAR_PRESCALE, usual)
+    usual = lanes.where(squares + floor < 1 / far, far, squares.constant(1))
+    return lanes.where(squares > far, 1 / far, usual)
 
 
 def _with_prescale(problem: Problem, shifted: ShiftedMoments, epsilon: IRValue) -> ShiftedMoments:

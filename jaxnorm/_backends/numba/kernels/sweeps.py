@@ -13,7 +13,7 @@ from jaxnorm._backends.numba.kernels.accumulators import MomentSums, Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, store
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Count
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree, cond, fori_loop
+from jaxnorm._backends.numba.kernels.staging import IRValue, Tree, fori_loop
 from jaxnorm._backends.numba.sizes import LANES
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Origin
@@ -82,7 +82,7 @@ def _powers(args: KernelArgs, at: IRValue, count: IRValue | None, context: Conte
     arrays = _load_elements(args, at, count, context)
     pivot, inverse_prescale = arrays.origin or Origin()
     deviation = formulas.keep(xp, arrays.mask, arrays.x if pivot is None else arrays.x - pivot)
-    deviation = formulas.times(lanes.convert(deviation, DOUBLE), inverse_prescale)
+    deviation = formulas.times(lanes.convert(deviation, args.summed), inverse_prescale)
     return MomentSums(
         formulas.keep(xp, arrays.mask, deviation.constant(1)), deviation, deviation * deviation
     )
@@ -98,7 +98,9 @@ def _summands(args: KernelArgs, at: IRValue, count: IRValue | None, context: Con
         store(buffers, where, count, tuple(map(formulas.plus, so_far, (terms.dscale, terms.dbias))))
     if args.applies_in_reduce:
         _store_gradients(args, at, count, arrays, pulled)
-    return terms._replace(sums=formulas.scaled(terms.sums, arrays.scale))
+    if args.variant.layout == "wide rows":
+        return terms._replace(sums=formulas.scaled(terms.sums, arrays.scale))
+    return terms
 
 
 def _store_gradients(
@@ -148,24 +150,44 @@ def reduce(args: KernelArgs, span: Span, context: Context) -> Totals:
 
         return jax.tree.map(include, sums, terms, is_leaf=lambda total: total is None)
 
-    sums = accumulators.zeros(args, span.start)
+    sums = accumulators.zeros(args, accumulators.vector_of_zeros(span.start, args.summed))
     return sweep(span, step, sums) if args.variant.reduces else sums
 
 
-def apply(args: KernelArgs, start: IRValue, length: IRValue, context: Context) -> None:
-    """Writes y, or dx, over a contiguous run."""
+def apply(args: KernelArgs, span: Span, context: Context) -> None:
+    """Writes y, or dx, over a span. Writing an element twice does no harm."""
     problem = args.variant.problem
 
     def step(at: IRValue, count: IRValue | None, _: None) -> None:
         _prefetch(args, at + context.prefetch_distance)
         arrays = _load_elements(args, at, count, context)
         if args.results.y is not None:
-            args.results.y.store(at, count, formulas.output(xp, problem, arrays), args.nontemporal)
+            y = formulas.output(xp, problem, arrays)
+            args.results.y.store(at, count, y, args.nontemporal)
         else:
-            _store_gradients(args, at, count, arrays, formulas.pull_back(xp, problem, arrays))
+            pulled = formulas.pull_back(xp, problem, arrays)
+            _store_gradients(args, at, count, arrays, pulled)
 
     if args.has_apply_phase:
-        # Non-temporal stores have to be aligned, so the run may start with a partial vector.
-        head = lanes.clip(lanes.where(args.nontemporal, (0 - start) & (LANES - 1), 0), 0, length)
-        cond(head > 0, lambda: step(start, head, None), lambda: None)
-        sweep(run_of(start + head, length - head), step, None)
+        sweep(span, step, None)
+
+
+def apply_run(args: KernelArgs, start: IRValue, length: IRValue, context: Context) -> None:
+    """Writes a contiguous run, as up to three spans.
+
+    The middle one is aligned if it is stored past the cache. Partial stores are slow without
+    AVX-512, so the other two are one whole vector each, which overlaps it.
+    """
+    zero, short = start.constant(0), length < LANES
+    lead = lanes.where(args.nontemporal & (length >= LANES), (0 - start) & (LANES - 1), 0)
+    whole, rest = divmod(length - lead, LANES)
+    begin = lanes.where(lead > 0, zero, 1)
+    end = lanes.where((rest > 0) & (length >= LANES), zero + 3, 2)
+
+    def part(index: IRValue, _: None) -> None:
+        index += begin
+        offset = lanes.where(index == 1, lead, lanes.where(index == 0, 0, length - LANES))
+        vectors = lanes.where(index == 1, whole, 1), lanes.where(short, zero + 1, 0)
+        apply(args, Span(start + offset, LANES, *vectors, length), context)
+
+    fori_loop(end - begin, part, None)
