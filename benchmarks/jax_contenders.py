@@ -107,6 +107,13 @@ def module(case: Case, interface: str, ours: bool, implementation: str | None = 
     return _mapped(case, run)
 
 
+def pair(case: Case, interface: str, implementation: str | None) -> tuple[Function, Function]:
+    """jaxnorm's form of a case, and Flax's. The functions are compared with linen."""
+    if interface == "function":
+        return function(case, implementation), module(case, "linen", False)
+    return module(case, interface, True, implementation), module(case, interface, False)
+
+
 def _l2_normalize(arrays: dict[str, jax.Array]) -> jax.Array:
     x = arrays["x"].astype(jnp.float32)
     return (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True))).astype(arrays["x"].dtype)

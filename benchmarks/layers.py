@@ -4,7 +4,6 @@ Every figure but the first is a contender's time over jaxnorm's, so above 1 jaxn
 """
 
 import argparse
-import statistics
 
 import jax
 import numpy as np
@@ -12,14 +11,13 @@ import numpy as np
 from benchmarks import cases, jax_contenders, timing, torch_contenders
 from benchmarks.cases import Case
 
+_OUTLIER = 20
+"""Beyond this ratio XLA has compiled Flax's layer badly, which would flatter the means."""
+
 
 def _contenders(case: Case, options: argparse.Namespace, backward: bool) -> dict:
     arrays = jax_contenders.operands(case)
-    if options.interface == "function":
-        ours = jax_contenders.function(case, options.implementation)
-    else:
-        ours = jax_contenders.module(case, options.interface, True, options.implementation)
-    flax = jax_contenders.module(case, "nnx" if options.interface == "nnx" else "linen", False)
+    ours, flax = jax_contenders.pair(case, options.interface, options.implementation)
     if options.exported:
         ours, flax = (jax_contenders.exported(forward, arrays) for forward in (ours, flax))
     cotangent = jax_contenders.noise(jax.eval_shape(ours, arrays), seed=1)
@@ -82,12 +80,15 @@ def main() -> None:
     parser.add_argument("--exported", action="store_true", help="ours and Flax's, by jax.export")
     parser.add_argument("--torch-compile", action="store_true", help="needs a C++ compiler")
     parser.add_argument("--default-allocator", action="store_true")
+    parser.add_argument("--avx2", action="store_true", help="keep every contender from AVX-512")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seed", type=int, default=0, help="for the drawn shapes")
     parser.add_argument("--plot", help="a file to draw the last table in")
     options = parser.parse_args()
     if not options.default_allocator:
         timing.keep_freed_memory()
+    if options.avx2:
+        timing.limit_to_avx2()
     suites["drawn"] = cases.drawn(options.seed)
     chosen = [
         case
@@ -109,10 +110,9 @@ def main() -> None:
                 times = timing.race(_contenders(case, options, passes == "both"), options.rounds)
             ratios.append([times[peer] / times["jaxnorm"] for peer in peers])
             timing.row([case, f"{times['jaxnorm'] * 1e3:.3f}", *(f"{r:.2f}" for r in ratios[-1])])
-        for title, summary in {"Geometric mean": statistics.geometric_mean, "Lowest": min}.items():
-            timing.row(
-                [title, "", *(f"{summary(column):.2f}" for column in zip(*ratios, strict=True))]
-            )
+        usual = [row for row in ratios if row[0] <= _OUTLIER] or ratios
+        timing.summarize(zip(*usual, strict=True), blanks=1)
+        print(f"\nThese leave out {len(ratios) - len(usual)} cases with Flax over {_OUTLIER}.")
     if options.plot:
         _plot(options.plot, chosen, peers, ratios)
 
