@@ -31,9 +31,13 @@ def sigmoid_and_slope(
 default_xp = types.SimpleNamespace(
     clip=lambda value, low, high: jnp.where(value < low, low, jnp.where(value > high, high, value)),
     dot=_dot,
+    erf=lax.erf,
+    erfc=lax.erfc,
     exp=lax.exp,
     expm1=lax.expm1,
     isfinite=jnp.isfinite,
+    log=lax.log,
+    log1p=lax.log1p,
     rsqrt=lax.rsqrt,
     scaled_difference=lambda value, shift, factor: (value - shift) * factor,
     sigmoid_and_slope=functools.partial(sigmoid_and_slope, lax.exp),
@@ -42,14 +46,16 @@ default_xp = types.SimpleNamespace(
     step=lambda condition, like: condition.astype(like.dtype),
     stop_gradient=lax.stop_gradient,
     tanh=lax.tanh,
+    unbounded_exp=lax.exp,
     where=jnp.where,
 )
 """For programs that are known to run on a CPU. TFLite cannot convert a request for accuracy."""
 
 xp = copy.copy(default_xp)
 """Asks for the accurate functions, as a TPU's default ones are off by up to 1,800 ulp."""
-xp.exp, xp.expm1, xp.tanh = (
+xp.exp, xp.expm1, xp.log, xp.log1p, xp.tanh = (
     functools.partial(function, accuracy=lax.AccuracyMode.HIGHEST)
-    for function in (lax.exp, lax.expm1, lax.tanh)
+    for function in (lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh)
 )
+xp.unbounded_exp = xp.exp
 xp.sigmoid_and_slope = functools.partial(sigmoid_and_slope, xp.exp)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 REARRANGEMENTS = frozenset({"broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "transpose"})
 """The primitives that move or repeat elements, and change none."""
@@ -95,7 +95,7 @@ class Graph:
     Such a `jit` or `checkpoint` is inlined, and any other such equation is taken for the identity.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr | Jaxpr, transparent: Callable[[JaxprEqn], bool]) -> None:
+    def __init__(self, jaxpr: Jaxpr, transparent: Callable[[JaxprEqn], bool]) -> None:
         self._transparent = transparent
         self.nodes: list[Node] = []
         self.steps: list[Step] = []
@@ -115,10 +115,9 @@ class Graph:
         return node
 
     def _inline(
-        self, nested: ClosedJaxpr | Jaxpr, inputs: Iterable[Node], scope: source_info_util.NameStack
+        self, jaxpr: Jaxpr, inputs: Iterable[Node], scope: source_info_util.NameStack
     ) -> list[Node]:
-        jaxpr = getattr(nested, "jaxpr", nested)
-        constants = zip(jaxpr.constvars, getattr(nested, "consts", ()), strict=True)
+        constants = zip(jaxpr.constvars, jaxpr.consts, strict=True)
         nodes = {variable: self._constant(variable, value) for variable, value in constants}
         nodes.update(zip(jaxpr.invars, inputs, strict=True))
 

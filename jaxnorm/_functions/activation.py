@@ -1,12 +1,15 @@
 """The `activation` argument."""
 
+import functools
 import numbers
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 
 from jaxnorm._common.checks import InputError
+from jaxnorm._common.graph import REARRANGEMENTS
+from jaxnorm._functions import chain, purity
 from jaxnorm._maths.activations import DEFAULT_PARAMETERS, FORMULAS, Activation
 
 ActivationLike: TypeAlias = str | tuple[str, float] | Callable[[jax.Array], jax.Array] | None
@@ -30,3 +33,35 @@ def parse(value: object) -> tuple[Activation | None, Callable[[jax.Array], jax.A
         f"activation must be one of {', '.join(FORMULAS)}; a pair such as ('leaky_relu', 0.2) or "
         f"('elu', 0.5); or a function. It is {value!r}."
     )
+
+
+class Reading(NamedTuple):
+    """What tracing tells about a function."""
+
+    activation: Activation | None = None
+    """The same function for the kernels, if they can run it."""
+    is_elementwise: bool = False
+
+
+def read(function: Callable[[jax.Array], jax.Array], z: jax.core.ShapedArray) -> Reading:
+    """Traces the function on an array of this type, unless that might have side effects."""
+    if purity.belongs_to_jax(function):
+        return _read_once(function, z)
+    return _read(function, z) if purity.is_pure(function) else Reading()
+
+
+def _read(function: Callable[[jax.Array], jax.Array], z: jax.core.ShapedArray) -> Reading:
+    try:
+        graph = chain.trace(function, z)
+    except jax.errors.JAXTypeError:
+        return Reading()  # It needs concrete values, which it gets outside `jit`.
+    nodes = [node for step in graph.steps for node in step.results]
+    is_elementwise = (
+        [output.aval.shape for output in graph.outputs] == [z.shape]
+        and not any(step.equation.effects for step in graph.steps)
+        and all(chain.is_elementwise(node) or node.primitive in REARRANGEMENTS for node in nodes)
+    )
+    return Reading(chain.read(*graph.inputs, *graph.outputs), True) if is_elementwise else Reading()
+
+
+_read_once = functools.lru_cache(256)(_read)

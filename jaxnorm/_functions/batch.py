@@ -49,8 +49,8 @@ def batch_norm(
         axis_index_groups: Groups of indices along `axis_name` that pool separately.
         residual: Added before the activation. Where it is masked and not finite, it counts as 0.
         activation: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu" (or "swish") or
-            "gelu", the same function from `jax.nn`, or a pair such as `("leaky_relu", 0.2)`. These
-            are fused. Any other function is applied afterwards.
+            "gelu", the same function from `jax.nn`, or a pair such as `("leaky_relu", 0.2)`. Or
+            any function of an array. An element-wise one is fused too, unless it reaches a module.
         zero_centered_scale: Multiply by `1 + scale`, added in float32.
         dtype: The dtype of y, which is rounded once. By default, that of x.
         implementation: "xla", "numba" (CPU kernels), "mosaic" (GPU kernels) or "autodiff" (plain

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -135,11 +136,33 @@ def call(
     arrays = {
         name: checks.array(name, value) for name, value in operands.items() if value is not None
     }
-    results = run(geometry, options, Arguments(arrays, epsilon, correction))
+    arguments = Arguments(arrays, epsilon, correction)
     if unfused is None:
-        return results
+        return run(geometry, options, arguments)
+    return _run_with(unfused, geometry, options, arguments)
+
+
+def _run_with(
+    function: Callable[[jax.Array], jax.Array],
+    geometry: Geometry,
+    options: Options,
+    arguments: Arguments,
+) -> Results:
+    """A call whose activation has no name. It runs in the kernels if it can, or else after them."""
+    compute, output = _dtypes(options.dtype, arguments.arrays)
+    z = jax.typeof(arguments.arrays["x"]).update(dtype=compute, weak_type=False)
+    reading = activations.read(function, z)
+    if reading.activation is not None:
+        fused = options._replace(activation=reading.activation, unfused=False)
+        return run(geometry, fused, arguments)
+
     # Outside the jit, since the function may be new on every call, or hold variables of its own.
-    return results._replace(y=unfused(results.y).astype(_dtypes(options.dtype, arrays)[1]))
+    def both(arrays: dict[str, Operand]) -> Results:
+        results = run(geometry, options, arguments._replace(arrays=arrays))
+        return results._replace(y=function(results.y).astype(output))
+
+    recompute = reading.is_elementwise and options.implementation != "autodiff"
+    return (jax.checkpoint(both) if recompute else both)(arguments.arrays)
 
 
 def run(geometry: Geometry, options: Options, arguments: Arguments) -> Results:

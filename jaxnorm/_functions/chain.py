@@ -5,11 +5,22 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
-from jaxnorm._common.graph import Graph, Node, Step
+from jaxnorm._common.graph import REARRANGEMENTS, Graph, Node, Step
 from jaxnorm._maths.activations import DEFAULT_PARAMETERS, FORMULAS, Activation
 from jaxnorm._maths.programs import OPERATIONS, Instruction, Program
+
+ELEMENTWISE = frozenset(
+    {
+        *OPERATIONS,
+        *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp"),
+        *("convert_element_type", "copy", "cos", "cosh", "erf_inv", "exp2", "floor", "integer_pow"),
+        *("is_finite", "logistic", "ne", "not", "pow", "rem", "round", "sign", "sin", "sinh"),
+        *("square", "tan", "tanh"),
+    }
+)
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 _FORMULA_OF = {"logistic": "sigmoid", "tanh": "tanh"}
 _JAX_RULES = {"relu": "relu", "relu6": "relu6", "logaddexp": "softplus"}
@@ -37,6 +48,23 @@ def read(z: Node, end: Node) -> Activation | None:
     return Activation("elementwise", program=program)
 
 
+def is_elementwise(node: Node) -> bool:
+    if node.step is None or len(node.step.results) != 1 or node.step.equation.effects:
+        return False
+    if node.primitive in CUSTOM_RULES:
+        return _holds_only_elementwise(node.params["call_jaxpr"])
+    return node.primitive in ELEMENTWISE
+
+
+def _holds_only_elementwise(jaxpr: Jaxpr) -> bool:
+    return all(
+        all(map(_holds_only_elementwise, jaxprs_in_params(equation.params)))
+        if equation.primitive.name in ("jit", *CUSTOM_RULES)
+        else equation.primitive.name in ELEMENTWISE | REARRANGEMENTS
+        for equation in jaxpr.eqns
+    )
+
+
 def trace(function: Callable[[jax.Array], jax.Array], z: object) -> Graph:
     """The graph of a function of one array, given the array or its type."""
     with jax.disable_jit(False):
@@ -58,6 +86,8 @@ def _spelling(name: str, parameter: float, dtype: np.dtype) -> Program | None:
 
 
 def _program(z: Node, end: Node) -> Program | None:
+    if not z.is_real:
+        return None
     reader = _Reader(z)
     try:
         last = reader.place(end)
@@ -72,6 +102,7 @@ class _Reader:
     def __init__(self, z: Node) -> None:
         self.instructions = {Instruction("input"): 0}
         self._places, self._shape, self._visits = {z: 0}, z.aval.shape, 0
+        self._widest = max(4, z.aval.dtype.itemsize)
 
     def place(self, node: Node) -> int:
         if node not in self._places:
@@ -97,7 +128,9 @@ class _Reader:
         match name:
             case "copy":
                 return self.place(first)
-            case "convert_element_type" if node.is_real and node.aval.dtype.itemsize <= 4:
+            case "convert_element_type" if (
+                node.is_real and node.aval.dtype.itemsize <= self._widest
+            ):
                 place = self.place(first)
                 return place if first.is_real else self._emit("step", place, 0)
             case "square" | "integer_pow" | "pow":
@@ -141,7 +174,7 @@ def _jax_rule(step: Step) -> str:
     """The name of a custom derivative of JAX's. Another may have its name and value, so this looks
     at the rule itself.
     """
-    name = _JAX_RULES.get(step.equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
+    name = _JAX_RULES.get(step.equation.params["call_jaxpr"].debug_info.func_name)
     z, *others = step.operands
     if name is None or [other.number for other in others] != ([0] if name == "softplus" else []):
         raise _Unreadable

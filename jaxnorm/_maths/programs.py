@@ -4,11 +4,11 @@ Its derivative is reverse mode over that list. At a kink each rule takes the der
 takes, and so does JAX when it differentiates the rule's value for a higher order.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from jaxnorm._maths.namespace import Namespace, Operand
+from jaxnorm._maths.special import ERF_SLOPE
 
 
 class Instruction(NamedTuple):
@@ -26,8 +26,6 @@ Program: TypeAlias = tuple[Instruction, ...]
 _PullBack: TypeAlias = Callable[[Operand], Operand]
 _Rule: TypeAlias = tuple[Operand, *tuple[_PullBack | None, ...]]
 """A value, and the pull-backs of those leading operands that have a derivative."""
-
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 def _extremum(xp: Namespace, a: Operand, b: Operand, a_wins: Operand, b_wins: Operand) -> _Rule:
@@ -76,8 +74,8 @@ OPERATIONS: dict[str, Callable[..., _Rule]] = {
     "log": lambda xp, a: (xp.log(a), lambda d: d / a),
     "log1p": lambda xp, a: (xp.log1p(a), lambda d: d / (1 + a)),
     "softplus": _softplus,
-    "erf": lambda xp, a: (xp.erf(a), lambda d: d * (_ERF_SLOPE * xp.exp(-(a * a)))),
-    "erfc": lambda xp, a: (xp.erfc(a), lambda d: d * (-_ERF_SLOPE * xp.exp(-(a * a)))),
+    "erf": lambda xp, a: (xp.erf(a), lambda d: d * (ERF_SLOPE * xp.exp(-(a * a)))),
+    "erfc": lambda xp, a: (xp.erfc(a), lambda d: d * (-ERF_SLOPE * xp.exp(-(a * a)))),
     "select_n": _select,
     "stop_gradient": lambda xp, a: (xp.stop_gradient(a),),
     "step": lambda xp, condition, like: (xp.step(condition, like),),

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import jaxnorm
 from tests.helpers.support import (
@@ -80,15 +82,132 @@ def test_activations_at_kinks_and_extremes(activation, implementation):
     np.testing.assert_allclose(found["residual"][0, :-1], expected["residual"][0, :-1], atol=1e-6)
 
 
-def test_functions_of_jax_nn_are_fused_and_others_applied():
+def test_a_function_of_jax_nn_is_the_same_as_its_name():
     x = normal(0, (4, 8), "bfloat16")
-    named, given = (
-        jax.make_jaxpr(lambda x, a=a: jaxnorm.rms_norm(x, activation=a))(x)
-        for a in ("gelu", jax.nn.gelu)
+    spellings = "gelu", jax.nn.gelu, lambda z: jax.nn.gelu(z, approximate=True)
+    jaxprs = (
+        jax.make_jaxpr(functools.partial(jaxnorm.rms_norm, activation=a))(x) for a in spellings
     )
-    assert str(named) == str(given)
-    expected = jnp.sin(jaxnorm.rms_norm(x, dtype="float32")).astype("bfloat16")
-    chex.assert_trees_all_equal(jaxnorm.rms_norm(x, activation=jnp.sin), expected, strict=True)
+    assert len(set(map(str, jaxprs))) == 1
+
+
+def _every_other_operation(z):
+    size = jnp.abs(z) + 0.5
+    bent = jnp.where((z < -1) | ((z >= 1) & (z <= 2)), jax.lax.erf(z / 3), -jnp.log(size))
+    steps = jnp.where(z == 0, 1.0, 2.0) * (z > 0).astype(z.dtype) + jax.lax.stop_gradient(z)
+    return bent + steps + jnp.sqrt(size) * jax.lax.rsqrt(size + 1) + jnp.clip(z, -1, 1) / size**2
+
+
+IN_KERNELS = {
+    "hard_swish": jax.nn.hard_swish,
+    "mish": jax.nn.mish,
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "squared_relu": lambda z: jax.nn.relu(z) ** 2,
+    "selu": jax.nn.selu,
+    "celu": jax.nn.celu,
+    "log_sigmoid": jax.nn.log_sigmoid,
+    "every_other_operation": _every_other_operation,
+}
+RECOMPUTED = {"snake": lambda z: z + jnp.sin(z) ** 2, "staircase": lambda z: z * jnp.floor(z)}
+
+
+def _with_z(activation, implementation, z):
+    """The value and the derivative of the activation at z, as a pass computes them."""
+
+    def call(residual):
+        options = {"residual": residual, "activation": activation, "implementation": implementation}
+        return jaxnorm.layer_norm(jnp.ones_like(residual), **options)
+
+    return _run(call, {"residual": z}, np.ones_like(z))
+
+
+@pytest.mark.parametrize("name", IN_KERNELS)
+def test_any_function_runs_in_the_kernels(name, implementation):
+    function = IN_KERNELS[name]
+    kinks = [0, 1, -1, 2, 3, -3, 1e-10, -1e-10, 20, -20, 100, -100, 1e12, -1e12]
+    z = np.array([[*kinks, *np.linspace(-9, 9, 242)]], "float32")
+    plain = functools.partial(with_gradients, lambda residual: function(residual))
+    expected = in_float64(plain, {"residual": z}, np.ones_like(z))
+    chex.assert_trees_all_close(
+        _with_z(function, implementation, z), expected, rtol=1e-6, atol=1e-6
+    )
+    call = functools.partial(jaxnorm.layer_norm, activation=function)
+    assert [equation.primitive.name for equation in jax.make_jaxpr(call)(z).eqns] == ["jit"]
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc", "exp", "expm1", "log", "log1p"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_cpu_kernels_special_functions(name, dtype, float64):
+    magnitudes = np.r_[np.logspace(-30, 30, 500), np.linspace(0, 9, 500), np.inf, np.nan]
+    z = np.r_[magnitudes, -magnitudes, -1].astype(dtype)[None]
+    found = _with_z(getattr(jax.lax, name), "numba", z)["y"]
+    with np.errstate(all="ignore"):
+        expected = getattr(scipy.special if "erf" in name else np, name)(z.astype("float64"))
+        # Rounding the argument of an exponential costs as many units as that argument is large.
+        exponent = {"erfc": z * z, "exp": abs(z), "expm1": abs(z)}.get(name, 0 * z)
+        expected, limits = expected.astype(dtype), np.finfo(dtype)
+        allowed = (8 + np.nan_to_num(exponent).clip(0, 750)) * limits.eps * abs(expected)
+        close = abs(found - expected) <= allowed + 4 * limits.tiny
+    finite = np.isfinite(expected)
+    assert close[finite].all(), z[finite & ~close]
+    np.testing.assert_array_equal(found[~finite], expected[~finite])
+
+
+@pytest.mark.parametrize("name", [*IN_KERNELS, *RECOMPUTED])
+def test_any_element_wise_function_keeps_x_alone_and_is_right_to_second_order(name, float64):
+    function, x = (IN_KERNELS | RECOMPUTED)[name], normal(0, (3, 128), "float64")
+    ours = functools.partial(jaxnorm.layer_norm, activation=function, implementation="xla")
+    assert _kept_bytes(ours, x) <= 1.05 * x.nbytes
+    found, expected = (
+        jax.jit(functools.partial(jax.jvp, jax.value_and_grad(lambda x, f=f: (f(x) ** 2).sum())))(
+            (x,), (x[::-1],)
+        )
+        for f in (ours, lambda x: function(textbook(x, axes=1)))
+    )
+    assert_close(found, expected, 1e-12)
+
+
+def test_a_function_keeps_its_own_derivative_and_its_closed_over_arrays():
+    @jax.custom_jvp
+    def relu(z):
+        return jnp.maximum(z, 0)
+
+    relu.defjvp(lambda primals, tangents: (relu(*primals), *tangents))
+
+    def loss(norm, x, slope):
+        return (norm(x, lambda z: relu(z) + slope * z) ** 3).sum()
+
+    arrays = normal(0, (4, 8)), np.float32(0.3)
+    ours, plain = (
+        jax.jit(jax.grad(functools.partial(loss, norm), (0, 1)))
+        for norm in (
+            lambda x, f: jaxnorm.layer_norm(x, activation=f),
+            lambda x, f: f(textbook(x, axes=1)),
+        )
+    )
+    assert_close(ours(*arrays), in_float64(plain, *arrays))
+
+
+def test_other_callables_are_applied_once_to_the_unrounded_result():
+    x, calls = normal(0, (4, 8), "bfloat16"), []
+
+    def recording(z):
+        calls.append(z)
+        return z * z
+
+    z = jaxnorm.rms_norm(x, dtype="float32")
+    for function in (recording, jax.nn.glu, lambda z: z / float(z.max())):
+        found = jaxnorm.rms_norm(x, activation=function)
+        chex.assert_trees_all_equal(found, function(z).astype("bfloat16"), strict=True)
+    chex.assert_trees_all_equal(calls, [z, z])
+
+
+def test_an_activation_may_create_variables():
+    layer = jaxnorm.LayerNorm(activation=lambda z: nn.PReLU(negative_slope_init=0.5)(z))
+    y, variables = layer.init_with_output(jax.random.key(0), x := normal(0, (4, 8)))
+    assert set(variables["params"]) == {"scale", "bias", "PReLU_0"}
+    reference = functools.partial(textbook, axes=1, activation=("leaky_relu", 0.5))
+    assert_close(y, in_float64(reference, x))
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])

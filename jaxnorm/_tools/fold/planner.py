@@ -20,13 +20,13 @@ from jax.typing import ArrayLike
 from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._common.dtypes import promote
+from jaxnorm._common.graph import Graph, Node
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._layers import geometries, modes
 from jaxnorm._layers.settings import BatchSettings
 from jaxnorm._tools import trees
 from jaxnorm._tools.fold.rescaling import NotFoldable, Rescaling, find_rescalings
 from jaxnorm._tools.fold.shift import add_shift
-from jaxnorm._common.graph import Graph, Node
 from jaxnorm._tools.trees import Leaf, Path
 
 VARIABLES = ("mean", "var", "scale", "bias")

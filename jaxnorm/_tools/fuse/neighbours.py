@@ -3,25 +3,11 @@
 import dataclasses
 import heapq
 
-from jax.extend.core import Jaxpr, jaxprs_in_params
-
-from jaxnorm._common.graph import REARRANGEMENTS, Node
+from jaxnorm._common.graph import Node
 from jaxnorm._common.omissions import Omission
 from jaxnorm._functions import chain
 from jaxnorm._maths.activations import Activation
-from jaxnorm._maths.programs import OPERATIONS
 from jaxnorm._tools.fuse.norms import Norm
-
-ELEMENTWISE = frozenset(
-    {
-        *OPERATIONS,
-        *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clamp"),
-        *("convert_element_type", "copy", "cos", "cosh", "erf_inv", "exp2", "floor", "integer_pow"),
-        *("is_finite", "logistic", "ne", "not", "pow", "rem", "round", "sign", "sin", "sinh"),
-        *("square", "tan", "tanh"),
-    }
-)
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass
@@ -115,7 +101,9 @@ def _chain(z: Node) -> list[Node]:
     while waiting:
         _, node = heapq.heappop(waiting)
         operands_fit = all(each in found or each.number is not None for each in node.operands)
-        if node is z or (operands_fit and is_elementwise(node) and node.aval.shape == z.aval.shape):
+        if node is z or (
+            operands_fit and chain.is_elementwise(node) and node.aval.shape == z.aval.shape
+        ):
             found[node] = None
             for user in set(node.users) - seen:
                 seen.add(user)
@@ -137,23 +125,6 @@ def _ends(z: Node, nodes: list[Node]) -> list[Node]:
     return ends
 
 
-def is_elementwise(node: Node) -> bool:
-    if node.step is None or len(node.step.results) != 1 or node.step.equation.effects:
-        return False
-    if node.primitive in CUSTOM_RULES:
-        return _holds_only_elementwise(node.params["call_jaxpr"].jaxpr)
-    return node.primitive in ELEMENTWISE
-
-
-def _holds_only_elementwise(jaxpr: Jaxpr) -> bool:
-    return all(
-        all(map(_holds_only_elementwise, jaxprs_in_params(equation.params)))
-        if equation.primitive.name in ("jit", *CUSTOM_RULES)
-        else equation.primitive.name in ELEMENTWISE | REARRANGEMENTS
-        for equation in jaxpr.eqns
-    )
-
-
 def _take_addends(fusion: Fusion, taken: set[Node]) -> list[Omission]:
     norm, x = fusion.norm, fusion.norm.x
     if x in taken or not x.is_real or not _is_add_of_arrays(x) or "pre_residual" in norm.operands:
@@ -167,7 +138,7 @@ def _take_addends(fusion: Fusion, taken: set[Node]) -> list[Omission]:
         reason = "only a layer or RMS norm along the last axes adds as it reads"
     elif fusion.residual is not None or "residual" in norm.operands:
         reason = "the norm takes the add after it"
-    elif any(each.uses == 1 and is_elementwise(each) for each in addends):
+    elif any(each.uses == 1 and chain.is_elementwise(each) for each in addends):
         reason = "XLA computes it in one loop with the operation before it, such as a bias"
     else:
         fusion.addends = tuple(addends)

@@ -135,7 +135,7 @@ def _name(found: Found) -> str:
     kept = [axis for axis, size in enumerate(form.shape) if size > 1 and axis not in form.reduced]
     if not form.root.centered:
         return "rms_norm"
-    if kept and (not form.reduced or form.reduced[0] < kept[0] == kept[-1] and 0 in form.reduced):
+    if kept and (not form.reduced or (form.reduced[0] < kept[0] == kept[-1] and 0 in form.reduced)):
         return "batch_norm"
     if len(form.shape) > found.y.aval.ndim:
         return "group_norm"

@@ -1,4 +1,4 @@
-"""Polynomials in x, its statistics and other arrays, in which every spelling of a value is the same.
+"""Polynomials in x, its statistics and other arrays, in which all spellings of a value are equal.
 
 The variance is Q - M^2, with M the mean of x and Q that of its square, whether the program takes
 one pass or two. Each symbol comes with a layout: which of its elements each element of the value
@@ -132,8 +132,20 @@ def second_moment(members: Members, centered: bool, layout: Layout) -> Polynomia
     return add(square, times(single(Atom(Mean(members, 1), layout), 2), -1)) if centered else square
 
 
+def without_roots(value: Polynomial) -> Polynomial:
+    """Writes out the square of a root, as in `x.std() ** 2`."""
+    for atom in atoms(value):
+        root, square = atom.symbol, frozenset({(atom, 2)})
+        if isinstance(root, Root) and root.traced_epsilon is None and square in value:
+            variance = second_moment(root.members, root.centered, atom.layout)
+            change = add(add(variance, constant(root.epsilon)), times(single(atom, 2), -1))
+            value = add(value, times(change, value[square]))
+    return value
+
+
 def as_root(value: Polynomial) -> tuple[Fraction, Root, Layout]:
     """Writes the value as c * root^2, with c positive."""
+    value = without_roots(value)
     squares = [a for a in atoms(value) if isinstance(a.symbol, Mean) and a.symbol.power == 2]
     if len(squares) != 1 or (factor := value.get(frozenset({(squares[0], 1)}), 0)) <= 0:
         raise Inexpressible

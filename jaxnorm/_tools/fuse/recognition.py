@@ -147,7 +147,7 @@ def _ancestors(node: Node, known: dict[Node, Polynomial]) -> set[Node]:
             if operand.index > first and operand not in found:
                 found.add(operand)
                 # A stack of statistics has no polynomial of its own.
-                if operand in known or operand.aval.ndim and _is_stacked(operand):
+                if operand in known or (operand.aval.ndim and _is_stacked(operand)):
                     waiting.append(operand)
     return found
 
@@ -238,7 +238,7 @@ def _form(node: Node, value: Polynomial) -> Form:
 def _statistics(root: Root, known: dict[Node, Polynomial]) -> Iterator[tuple[Node, Statistic]]:
     """The nodes that our moments can stand for. Rearrangements of them run as they are written."""
     for node, value in known.items():
-        found = polynomials.atoms(value)
+        found = polynomials.atoms(value := polynomials.without_roots(value))
         if not found or node.primitive in REARRANGEMENTS or node.primitive == "abs":
             continue
         layout = found.pop().layout

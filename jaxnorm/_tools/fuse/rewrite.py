@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 from jax.sharding import Sharding
 
 from jaxnorm._common.graph import REARRANGEMENTS, Graph, Node, Step
 from jaxnorm._common.omissions import Omission
 from jaxnorm._functions.call import MARKED, Marked
+from jaxnorm._functions.chain import CUSTOM_RULES, ELEMENTWISE
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse import calls, neighbours, norms, recognition
-from jaxnorm._tools.fuse.neighbours import CUSTOM_RULES, ELEMENTWISE, Fusion
+from jaxnorm._tools.fuse.neighbours import Fusion
 from jaxnorm._tools.fuse.values import DEVICE_SUMS
 
 _LIGHT = ELEMENTWISE | REARRANGEMENTS | {"reduce_sum", "slice", "stack", *DEVICE_SUMS}
@@ -57,9 +58,7 @@ class Rewriter:
             weakref.WeakKeyDictionary()
         )
 
-    def run(
-        self, jaxpr: ClosedJaxpr | Jaxpr, inputs: Sequence[Any], findings: Findings
-    ) -> list[jax.Array]:
+    def run(self, jaxpr: Jaxpr, inputs: Sequence[Any], findings: Findings) -> list[jax.Array]:
         graph = Graph(jaxpr, _is_light_call)
         for output in graph.outputs:
             output.uses += 1
@@ -76,7 +75,8 @@ class Rewriter:
         self, graph: Graph, fusions: list[Fusion], findings: Findings
     ) -> tuple[dict[Node, _Task], list[_Task]]:
         """The task that computes each node on demand, and those that run in their own turn."""
-        tasks, roots = {}, []
+        tasks: dict[Node, _Task] = {}
+        roots = []
         for step in graph.steps:
             task = _Task(step, step.operands, functools.partial(self._replay, step, findings))
             tasks |= dict.fromkeys(step.results, task)
@@ -138,13 +138,12 @@ class Rewriter:
             results = step.bind(operands, **jax.tree.map(lambda b: self._body(b, findings), bodies))
         return zip(step.results, results, strict=True)
 
-    def _body(self, body: ClosedJaxpr | Jaxpr, findings: Findings) -> ClosedJaxpr | Jaxpr:
+    def _body(self, body: Jaxpr, findings: Findings) -> Jaxpr:
         if body not in self._bodies:
             own = Findings()
             new = jax.make_jaxpr(lambda *inputs: self.run(body, inputs, own))(*body.in_avals)
             # `None` stands for the body itself, which as a value would keep its own key alive.
-            rewritten = new if isinstance(body, ClosedJaxpr) else new.jaxpr
-            self._bodies[body] = rewritten if own.norms else None, own
+            self._bodies[body] = new if own.norms else None, own
         rewritten, own = self._bodies[body]
         findings.norms += own.norms
         findings.omissions += own.omissions

@@ -112,9 +112,9 @@ class Values:
         if len(positions) != 1:
             raise Inexpressible
         value = self._operand(node, positions[0])
-        if node.primitive == "abs" and all(chain.constant_exponent(u) == 2 for u in node.users):
-            if node.uses == len(node.users) == 1:
-                return value  # Wrong in sign, which its one user squares away.
+        is_only_squared = node.uses == 1 and [*map(chain.constant_exponent, node.users)] == [2]
+        if node.primitive == "abs" and is_only_squared:
+            return value  # Wrong in sign, which its one user squares away.
         if polynomials.as_root(value)[1].traced_epsilon is not None:
             raise Inexpressible
         if node.primitive == "custom_jvp_call":

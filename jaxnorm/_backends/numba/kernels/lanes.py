@@ -9,6 +9,7 @@ from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxnorm._backends.numba.kernels.staging import DOUBLE, INT32, INT64, IRValue, element_type
+from jaxnorm._maths import special
 
 
 def suffix(kind: ir.Type) -> str:
@@ -130,3 +131,30 @@ xp = types.SimpleNamespace(
     tanh=_tanh,
     where=where,
 )
+
+
+def _is_double(value: IRValue) -> bool:
+    return element_type(value.type) == DOUBLE
+
+
+def _log(value: IRValue) -> IRValue:
+    """log(2^k m) = k log(2) + 2 atanh((m - 1) / (m + 1)), with m within sqrt(2) of 1."""
+    digits, bias, integer, terms = (
+        (52, 1023, INT64, 11) if _is_double(value) else (23, 127, INT32, 5)
+    )
+    bits = value.emit("bitcast", value, value.shaped(integer))
+    biased = (bits + int((2 - math.sqrt(2)) * 2**digits)) >> digits
+    mantissa = value.emit("bitcast", bits - ((biased - bias) << digits), value.type)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = special.polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(terms)])
+    exponent = value.emit("sitofp", biased - bias, value.type)
+    result = where(value < math.inf, exponent * math.log(2) + ratio * series, value)
+    # As in XLA on a CPU, a subnormal number counts as 0.
+    return where(value < 0, math.nan, where(value < 2.0 ** (1 - bias), -math.inf, result))
+
+
+xp.erf = lambda value: special.erf(xp, value, _is_double(value))
+xp.erfc = lambda value: special.erfc(xp, value, _is_double(value))
+xp.log = _log
+xp.log1p = functools.partial(special.log1p, xp)
+xp.unbounded_exp = lambda value: xp.square(_exp(0.5 * value))
