@@ -31,15 +31,21 @@ def _erfc_series(degree: int) -> list[float]:
         a = 2 / t - 2
         return float(Decimal(math.erfc(a)) * (Decimal(a) ** 2).exp()) / t
 
-    lowest = 2 / (1 + _ERFC_REACH / 2) - 1
-    fit = Chebyshev.interpolate(np.vectorize(target), degree, (lowest, 1))
-    return [*map(float, fit.convert(kind=Polynomial).coef)]
+    def fit(known: Polynomial) -> Polynomial:
+        rest = np.vectorize(lambda u: target(u) - known(u))
+        domain = 2 / (1 + _ERFC_REACH / 2) - 1, 1
+        return known + Chebyshev.interpolate(rest, degree, domain).convert(kind=Polynomial)
+
+    # The second fit takes up the rounding errors of the first.
+    return [*map(float, fit(fit(Polynomial(0))).coef)]
 
 
 def _tail(xp: Namespace, value: Operand, double: bool) -> Operand:
     """erfc(|value|)."""
     t = 1 / (1 + 0.5 * xp.where(value < 0, -value, value))
-    return xp.exp(-(value * value)) * (t * polynomial(2 * t - 1, _erfc_series(22 if double else 9)))
+    return xp.exp(-(value * value)) * (
+        t * polynomial(2 * t - 1, _erfc_series(24 if double else 10))
+    )
 
 
 def erfc(xp: Namespace, value: Operand, double: bool = False) -> Operand:

@@ -144,7 +144,7 @@ class Writer:
             "absolute deviation": lambda: (mean, self.mean(abs(v - mean), axes)),
             "statistics in the wrong order": lambda: (
                 mean,
-                variance.reshape(-1, 3).T.reshape(variance.shape),
+                variance.reshape(3 if variance.size == 3 else 2, -1).T.reshape(variance.shape),
             ),
             "running average": lambda: (0.1 * mean + 0.2, 0.1 * variance + 0.9),
             "clipped deviation": lambda: (mean, self.mean(jnp.minimum(v - mean, 1) ** 2, axes)),

@@ -91,8 +91,8 @@ class Values:
                 return self._select(node)
             case "log":
                 factor, root, layout = polynomials.as_root(self._operand(node, 0))
-                if factor == 1:
-                    return polynomials.times(polynomials.single(Atom(Logarithm(root), layout)), 2)
+                of_root = polynomials.times(polynomials.single(Atom(Logarithm(root), layout)), 2)
+                return polynomials.add(of_root, polynomials.constant(math.log(factor)))
             case "exp":
                 return _exponential(self._operand(node, 0))
         raise Inexpressible
@@ -182,10 +182,13 @@ def _sum(value: Polynomial, node: Node) -> Polynomial:
 
 
 def _exponential(value: Polynomial) -> Polynomial:
+    value = dict(value)
+    offset = value.pop(frozenset(), 0)
     for atom in polynomials.atoms(value):
         exponent = value.get(frozenset({(atom, 1)}))
         if isinstance(atom.symbol, Logarithm) and len(value) == 1 and exponent in (-1, 1):
-            return polynomials.single(Atom(atom.symbol.root, atom.layout), int(exponent))
+            root = polynomials.single(Atom(atom.symbol.root, atom.layout), int(exponent))
+            return polynomials.times(root, math.exp(offset) if abs(offset) < 80 else math.nan)
     raise Inexpressible
 
 
