@@ -100,6 +100,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.steps: list[Step] = []
         self.constants: dict[Node, Any] = {}
+        self._masks: dict[object, Node] = {}
         self.inputs = [self._add(aval) for aval in jaxpr.in_avals]
         self.outputs = self._inline(jaxpr, self.inputs, source_info_util.NameStack())
 
@@ -109,6 +110,9 @@ class Graph:
 
     def _constant(self, atom: Var | Literal, value: object) -> Node:
         self.constants[node := self._add(atom.aval)] = value
+        if not isinstance(value, jax.Array) and getattr(value, "dtype", None) == np.bool_:
+            # Each use of a NumPy mask shows as a constant of its own.
+            node = self._masks.setdefault((node.aval, np.asarray(value).tobytes()), node)
         is_scalar = isinstance(atom, Literal) and getattr(atom.aval, "shape", None) == ()
         if is_scalar and _holds_numbers(node):
             node.number = float(np.asarray(value, node.aval.dtype))

@@ -1,7 +1,6 @@
 """Turns the arguments of any public function into a `Problem`, and its results back."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -16,7 +15,7 @@ from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
 from jaxnorm._common.elementwise import xp
 from jaxnorm._functions import activation as activations
-from jaxnorm._functions import renormalization
+from jaxnorm._functions import marks, renormalization
 from jaxnorm._maths import formulas
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.moments import SMALLEST_USUAL_EPSILON
@@ -89,21 +88,6 @@ class Arguments(NamedTuple):
     correction: renormalization.Correction | None = None
 
 
-class Marked(NamedTuple):
-    """A call that shows in a jaxpr as one `jit`, whose operands are the leaves of its arguments."""
-
-    geometry: Geometry
-    options: Options
-    types: Arguments
-
-
-marking = jax.make_user_context(False)
-"""Whether calls are marked. JAX's caches are keyed on it, so no unmarked trace is reused."""
-
-MARKED: dict[str, Marked] = {}
-"""By the name of the `jit`. Entries stay, as JAX's cached traces outlive any one reader."""
-
-
 def call(
     geometry: Geometry,
     *,
@@ -167,19 +151,16 @@ def _run_with(
 
 def run(geometry: Geometry, options: Options, arguments: Arguments) -> Results:
     """A call whose static arguments are checked already."""
-    if not marking.value:
-        return _normalization(geometry, options, *arguments)
+    if marks.marking.value:
+        return _marked(geometry, options, arguments)
+    return _normalization(geometry, options, *arguments)
 
-    def marker(arguments: Arguments) -> Results:
-        return _normalization(geometry, options, *arguments)
 
-    types = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), arguments
-    )
-    marked = Marked(geometry, options, types)
-    marker.__name__ = f"{geometry.layer}_{hashlib.sha256(repr(marked).encode()).hexdigest()[:16]}"
-    MARKED[marker.__name__] = marked
-    return jax.jit(marker)(arguments)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _marked(geometry: Geometry, options: Options, arguments: Arguments) -> Results:
+    results = _normalization(geometry, options, *arguments)
+    marks.leave((geometry, options), arguments, results)
+    return results
 
 
 def needs_full_range(geometry: Geometry, epsilon: ArrayLike) -> bool:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
@@ -171,27 +172,41 @@ def constant_exponent(node: Node) -> float | None:
 
 
 def _jax_rule(step: Step) -> str:
-    """The name of a custom derivative of JAX's. Another may have its name and value, so this looks
-    at the rule itself.
-    """
+    """Which of JAX's custom derivatives it is. Another may share its name, so the rule decides."""
     name = _JAX_RULES.get(step.equation.params["call_jaxpr"].debug_info.func_name)
     z, *others = step.operands
     if name is None or [other.number for other in others] != ([0] if name == "softplus" else []):
         raise _Unreadable
-    if not z.is_real or _with_rule(step) != _with_jax_rule(name, z.aval):
+    if not z.is_real or _rule(step) != _rule_of_jax(name):
         raise _Unreadable
     return name
 
 
-def _with_rule(step: Step) -> str:
-    """The text of a custom derivative's jaxpr, which shows both its value and its rule."""
+def _rule(step: Step) -> object:
+    """A custom derivative's value and tangent as expressions, which hold no shapes or dtypes."""
 
-    def derivative(z: jax.Array, *others: jax.Array) -> object:
+    def derivative(z: jax.Array) -> object:
+        others = [jnp.zeros_like(z, shape=other.aval.shape) for other in step.operands[1:]]
         return jax.jvp(lambda z: step.bind((z, *others)), (z,), (z,))
 
-    return str(jax.make_jaxpr(derivative)(*(operand.aval for operand in step.operands)))
+    return _expressions(trace(derivative, step.operands[0].aval))
 
 
-@functools.lru_cache(256)
-def _with_jax_rule(name: str, aval: object) -> str:
-    return _with_rule(trace(getattr(jax.nn, name), aval).steps[-1])
+def _expressions(graph: Graph) -> list[object]:
+    found: dict[Node, object] = {node: f"input {i}" for i, node in enumerate(graph.inputs)}
+    for node in graph.nodes[len(found) :]:
+        operands = [found[operand] for operand in node.operands]
+        if node.number is not None or node.step is None:
+            found[node] = node.number
+        elif node.primitive in ("copy", "pvary"):
+            found[node] = operands[0]
+        elif node.primitive in CUSTOM_RULES:
+            found[node] = _expressions(Graph(node.params["call_jaxpr"], _is_jit)), operands
+        else:
+            found[node] = node.primitive, operands
+    return [found[output] for output in graph.outputs]
+
+
+@functools.cache
+def _rule_of_jax(name: str) -> object:
+    return _rule(trace(getattr(jax.nn, name), np.zeros(2, np.float32)).steps[-1])

@@ -44,7 +44,7 @@ def _tail(xp: Namespace, value: Operand, double: bool) -> Operand:
     """erfc(|value|)."""
     t = 1 / (1 + 0.5 * xp.where(value < 0, -value, value))
     return xp.exp(-(value * value)) * (
-        t * polynomial(2 * t - 1, _erfc_series(24 if double else 10))
+        t * polynomial(2 * t - 1, _erfc_series(22 if double else 10))
     )
 
 

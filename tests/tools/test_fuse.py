@@ -275,7 +275,7 @@ def _mesh(kind):
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("spelling", ["flax", "by hand"])
 def test_statistics_across_devices(mapping, inside, spelling, float64):
-    apply, (variables, _) = _forward(_layer("BatchNorm")(), X)
+    _, (variables, _) = _forward(_layer("BatchNorm")(), X)
     pooled = functools.partial(
         _layer("BatchNorm", axis_name="data")().apply, mutable=["batch_stats"]
     )

@@ -1,5 +1,8 @@
 """Runs a fusion as one call of ours."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 
 from jaxnorm._common.graph import Node
@@ -46,7 +49,9 @@ def run(
     )
 
     def compute(arrays: dict[str, jax.Array]) -> Results:
-        results = call.run(geometry, options, arguments._replace(arrays=arrays))
+        results = _mapped(fusion, functools.partial(call.run, geometry, options))(
+            arguments._replace(arrays=arrays)
+        )
         after = {returned: views.like(results.y, returned.aval)}
         for node in fusion.recomputed:
             assert node.step is not None
@@ -60,6 +65,21 @@ def run(
     if addend:
         found[norm.x] = views.like(results.x_plus_residual, norm.x.aval)
     return found | {fusion.end: results.y}
+
+
+def _mapped(
+    fusion: Fusion, function: Callable[[Arguments], Results]
+) -> Callable[[Arguments], Results]:
+    """Under the same `vmap`s as the call that it replaces. Addends lie as x, a residual as y."""
+    for level, arguments, results in fusion.norm.levels:
+        axes = dict(arguments.arrays)
+        if fusion.addends:
+            axes["pre_residual"] = axes["x"]
+            results = results._replace(x_plus_residual=axes["x"])
+        if fusion.residual:
+            axes["residual"] = results.y
+        function = level.map(function, arguments._replace(arrays=axes), results)
+    return function
 
 
 def measure(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnorm._common import checks, omissions
-from jaxnorm._functions import call
+from jaxnorm._functions import marks
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse.rewrite import Findings, Rewriter
 
@@ -31,8 +31,9 @@ def fuse(
     Wrap the forward function, and then differentiate, `jit` and shard as before.
 
     Args:
-        function: Any function that `jax.jit` could trace. Its arguments reach it as they are, so
-            none has to be marked as static. For NNX modules, use `jaxnorm.nnx.fuse`.
+        function: Any function that `jax.jit` could trace. No argument has to be marked as static:
+            NumPy's floating arrays become JAX's, and all else is passed as it is.
+            For NNX modules, use `jaxnorm.nnx.fuse`.
         implementation: As for `batch_norm`. A call of jaxnorm's that names one keeps it.
 
     Example:
@@ -47,8 +48,7 @@ def fuse(
 
     @functools.wraps(function, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        positional, named = on_device(args, kwargs)
-        return run(rewriter, functools.partial(function, *positional, **named))
+        return run(rewriter, function, *args, **kwargs)
 
     return fused
 
@@ -63,27 +63,32 @@ def check(function: object, implementation: Implementation | None) -> None:
             )
 
 
-def on_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Each use of a NumPy array would show as a constant of its own, and hide that x is x."""
+def _on_device(argument: object) -> object:
+    """NumPy would compute `x * x` or `x.mean()` itself, and the jaxpr would not show it."""
 
-    def convert(value: object) -> object:
-        is_data = isinstance(value, np.ndarray) and jnp.issubdtype(value.dtype, jnp.floating)
-        return jnp.asarray(value) if is_data else value
+    def is_data(leaf: object) -> bool:
+        return isinstance(leaf, np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
-    return [*map(convert, args)], {name: convert(value) for name, value in kwargs.items()}
+    if not any(map(is_data, jax.tree.leaves(argument))):
+        return argument
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_data(leaf) else leaf, argument)
 
 
-def run(rewriter: Rewriter, function: Callable[[], Result]) -> Result:
+def run(
+    rewriter: Rewriter, function: Callable[..., Result], /, *args: Any, **kwargs: Any
+) -> Result:
     """The function's arrays are constants of its trace, and results that are no arrays pass by."""
     leaves: list[Any] = []
     trees = []
+    named = {name: _on_device(value) for name, value in kwargs.items()}
+    function = functools.partial(function, *map(_on_device, args), **named)
 
     def traced() -> list[jax.Array]:
         leaves[:], tree = jax.tree.flatten(function())
         trees.append(tree)
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
-    with call.marking(True), jax.disable_jit(False):
+    with marks.marking(True), jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(traced)()
     results = iter(rewriter.run(jaxpr, (), findings := Findings()))
     omissions.report(findings.omissions)

@@ -35,7 +35,7 @@ def take_in(norms: list[Norm]) -> tuple[list[Fusion], list[Omission]]:
     omissions: list[Omission] = []
     for fusion in fusions:
         norm = fusion.norm
-        if "y" in norm.geometry.outputs and norm.y.is_real and norm.options.activation is None:
+        if norm.y.is_real and norm.options.activation is None:
             _take_residual(fusion, taken)
             omissions += _take_activation(fusion)
     # Only now, as an add gains more in the norm before it, with which it can take an activation.
@@ -129,7 +129,7 @@ def _take_addends(fusion: Fusion, taken: set[Node]) -> list[Omission]:
     norm, x = fusion.norm, fusion.norm.x
     if x in taken or not x.is_real or not _is_add_of_arrays(x) or "pre_residual" in norm.operands:
         return []
-    geometry, rank = norm.geometry, len(norm.shape)
+    geometry, rank = norm.geometry, norm.rank
     along_rows = geometry.reduced == tuple(range(rank - len(geometry.reduced), rank))
     addends = [operand.operands[0] if operand.widens else operand for operand in x.operands]
     if all(addend.aval.dtype != x.aval.dtype for addend in addends):

@@ -43,12 +43,10 @@ def fuse(
         target, bound = function.__func__, (function.__self__,)
 
     pure = merge_inputs(lambda args, kwargs: target(*args, **kwargs), ctxtag=_TAG)
-    lifted = split_inputs(
-        lambda *states: core.run(rewriter, functools.partial(pure, *states)), ctxtag=_TAG
-    )
+    lifted = split_inputs(functools.partial(core.run, rewriter, pure), ctxtag=_TAG)
 
     @functools.wraps(function, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return lifted(*core.on_device((*bound, *args), kwargs))
+        return lifted((*bound, *args), kwargs)
 
     return fused

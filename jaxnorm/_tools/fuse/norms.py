@@ -13,7 +13,8 @@ from jaxnorm._common.checks import Shape
 from jaxnorm._common.dtypes import promote
 from jaxnorm._common.graph import Node, Step
 from jaxnorm._functions import call
-from jaxnorm._functions.call import Arguments, Geometry, Marked, Options, Results
+from jaxnorm._functions.call import Arguments, Geometry, Options, Results
+from jaxnorm._functions.marks import Level, Mark
 from jaxnorm._maths.problem import Devices
 from jaxnorm._tools.fuse import layouts, views
 from jaxnorm._tools.fuse.polynomials import Atom, Polynomial
@@ -29,7 +30,7 @@ class Norm:
     x: Node
     y: Node
     shape: Shape
-    """In which the call takes x and returns y."""
+    """In which the call returns y, and if the norm was recognized, takes x."""
     runs: layouts.Layout | None
     """Where each axis of that shape lies in x, if x has to be transposed."""
     operands: dict[str, tuple[Node, ...]]
@@ -41,19 +42,28 @@ class Norm:
     is_ours: bool
     mask: Callable[[Arrays], jax.Array] | None = None
     """Makes the mask alone, if the norm was recognized."""
+    levels: tuple[tuple[Level, Arguments, Results], ...] = ()
+    """Each `vmap` around a call of ours, with the mapped axes of its arguments and results."""
+
+    @property
+    def rank(self) -> int:
+        """Of x, as the call sees it."""
+        return len(self.shape) - sum(results.y is not None for *_, results in self.levels)
 
     def view_x(self, x: jax.Array) -> jax.Array:
+        if self.is_ours:
+            return x
         return views.view(x, self.runs) if self.runs else views.reshape(jnp.asarray(x), self.shape)
 
 
-def from_marked(step: Step, marked: Marked) -> Norm | None:
-    """One of our own calls, unless a transformation such as `vmap` has changed it."""
-    types, tree = jax.tree.flatten(marked.types)
-    if [node.aval.shape for node in step.operands] != [kind.shape for kind in types]:
+def from_mark(step: Step, mark: Mark) -> Norm | None:
+    """One of our own calls, unless it only measures."""
+    geometry, options = mark.static
+    if "y" not in geometry.outputs:
         return None
-    arrays, epsilon, correction = jax.tree.unflatten(tree, step.operands)
+    nodes, _ = jax.tree.unflatten(mark.tree, (*step.operands, *step.results))
+    arrays, epsilon, correction = nodes
     x, (y, *others) = arrays.pop("x"), step.results
-    nodes = Arguments(arrays, epsilon, correction)
 
     def result(position: int, results: Results) -> jax.Array:
         if "pre_residual" not in arrays:
@@ -61,18 +71,23 @@ def from_marked(step: Step, marked: Marked) -> Norm | None:
         return jax.tree.leaves(results)[position]
 
     return Norm(
-        marked.geometry,
-        marked.options,
+        geometry,
+        options,
         x,
         y,
-        x.aval.shape,
+        y.aval.shape,
         None,
         {name: (node,) for name, node in arrays.items()}
         | {"epsilon": (epsilon,), "correction": tuple(jax.tree.leaves(correction))},
         lambda values: jax.tree.map(values.__getitem__, nodes),
         {node: functools.partial(result, position) for position, node in enumerate(others, 1)},
         is_ours=True,
+        levels=tuple(_with_trees(level, mark) for level in mark.levels),
     )
+
+
+def _with_trees(level: Level, mark: Mark) -> tuple[Level, Arguments, Results]:
+    return level, *jax.tree.unflatten(mark.tree, level.axes)
 
 
 def from_found(found: Found) -> Norm:

@@ -17,7 +17,7 @@ from jax.sharding import Sharding
 
 from jaxnorm._common.graph import REARRANGEMENTS, Graph, Node, Step
 from jaxnorm._common.omissions import Omission
-from jaxnorm._functions.call import MARKED, Marked
+from jaxnorm._functions import marks
 from jaxnorm._functions.chain import CUSTOM_RULES, ELEMENTWISE
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse import calls, neighbours, norms, recognition
@@ -93,13 +93,6 @@ class Rewriter:
         for fusion in fusions:
             norm, last = fusion.norm, fusion.end.step
             assert last is not None
-            is_plain = fusion.end is norm.y and not fusion.addends
-            if (
-                norm.is_ours
-                and is_plain
-                and (norm.options.implementation or not self._implementation)
-            ):
-                continue
             whole = functools.partial(run, functools.partial(calls.run, fusion), norm)
             # At the turn of its last step, with the names of the norm's.
             step = dataclasses.replace(norm.y.step or last, index=last.index)
@@ -119,7 +112,7 @@ class Rewriter:
     ) -> Iterable[tuple[Node, jax.Array]]:
         operands = [values[node] for node in step.operands]
         name, params = step.equation.primitive.name, step.equation.params
-        if _marked(step.equation) or not _may_hold_a_norm(step.equation):
+        if marks.find(step.equation) or not _may_hold_a_norm(step.equation):
             results = step.bind(operands)
         elif "jvp(" in str(step.scope) or name not in (*_BODIES, "shard_map"):
             findings.omissions += _closed(step)
@@ -155,13 +148,8 @@ def _plan(graph: Graph, findings: Findings) -> list[Fusion]:
     findings.omissions += (neighbours.omission("root", *item) for item in reasons.items())
     candidates = [norms.from_found(each) for each in found]
     for step in graph.steps:
-        if (marked := _marked(step.equation)) and recognition.is_readable(y := step.results[0]):
-            if "y" in marked.geometry.outputs and (norm := norms.from_marked(step, marked)):
-                candidates.append(norm)
-            elif "y" in marked.geometry.outputs:
-                findings.norms += 1
-                what = f"neighbours of {marked.geometry.layer}"
-                findings.omissions.append(neighbours.omission(what, y, "the call is under vmap"))
+        if (mark := marks.find(step.equation)) and (norm := norms.from_mark(step, mark)):
+            candidates.append(norm)
     fusions, omissions = neighbours.take_in(sorted(candidates, key=lambda norm: norm.y.index))
     findings.norms += len(fusions)
     findings.omissions += omissions
@@ -197,17 +185,13 @@ def _has_effects(equation: JaxprEqn) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
 
 
-def _marked(equation: JaxprEqn) -> Marked | None:
-    return MARKED.get(equation.params["name"]) if equation.primitive is primitives.jit_p else None
-
-
 def _is_light_call(equation: JaxprEqn) -> bool:
     """Whether it is a `jit` that may be a part of a norm or an activation, as that of `jnp.var`.
 
     Any other keeps its boundary, with its shardings and options, and is rewritten inside.
     """
     params = equation.params
-    if equation.primitive is not primitives.jit_p or _marked(equation) or params["jaxpr"].consts:
+    if equation.primitive is not primitives.jit_p or marks.find(equation) or params["jaxpr"].consts:
         return False
     if any(isinstance(s, Sharding) for s in (*params["in_shardings"], *params["out_shardings"])):
         return False
@@ -223,7 +207,7 @@ def _is_light_call(equation: JaxprEqn) -> bool:
 def _may_hold_a_norm(equation: JaxprEqn) -> bool:
     return any(
         inner.primitive.name in ("rsqrt", "sqrt", "pow", "log")
-        or _marked(inner)
+        or marks.find(inner)
         or _may_hold_a_norm(inner)
         for jaxpr in jaxprs_in_params(equation.params)
         for inner in jaxpr.eqns

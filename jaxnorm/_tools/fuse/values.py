@@ -7,6 +7,7 @@ from fractions import Fraction
 import jax
 import numpy as np
 
+from jaxnorm._common.checks import Shape
 from jaxnorm._common.graph import REARRANGEMENTS, Node
 from jaxnorm._functions import chain
 from jaxnorm._tools.fuse import layouts, polynomials
@@ -25,7 +26,7 @@ class Values:
 
     def __init__(self, x: Node) -> None:
         self.known = {x: polynomials.single(Atom(X, layouts.identity(x.aval.size)))}
-        self._stacks: dict[Node, list[Polynomial]] = {}
+        self._stacks: dict[Node, tuple[int, list[Polynomial]]] = {}
         waiting, seen = [(x.index, x)], {x}
         while waiting:
             _, node = heapq.heappop(waiting)
@@ -48,17 +49,22 @@ class Values:
 
     def _visit_stack(self, node: Node) -> None:
         """Flax stacks its two means to send them across devices, and then slices them apart."""
-        parts, params = self._stacks.get(node.operands[0], []), node.params
+        source, params = node.operands[0], node.params
+        axis, parts = self._stacks.get(source, (0, []))
+        before = [*source.aval.shape]
         match node.primitive:
-            case "stack" if params["axis"] == 0:
-                self._stacks[node] = [self._value(operand) for operand in node.operands]
-            case "slice" if node.aval.shape == (1, *node.operands[0].aval.shape[1:]):
-                self.known[node] = parts[params["start_indices"][0]]
+            case "stack":
+                self._stacks[node] = params["axis"], [*map(self._value, node.operands)]
+            case "slice" if [*node.aval.shape] == [*before[:axis], 1, *before[axis + 1 :]]:
+                self.known[node] = parts[params["start_indices"][axis]]
             case "div" if divisor := node.operands[1].number:
                 inverse = polynomials.power(polynomials.constant(divisor), -1)
-                self._stacks[node] = [polynomials.multiply(part, inverse) for part in parts]
-            case name if name in DEVICE_SUMS and not any(map(_is_position, params["axes"])):
-                self._stacks[node] = [_sum(part, node) for part in parts]
+                self._stacks[node] = axis, [polynomials.multiply(part, inverse) for part in parts]
+            case name if name in DEVICE_SUMS and axis not in params["axes"]:
+                # Each part is taken to have an axis of length 1 where they are stacked.
+                before[axis] = 1
+                axis -= sum(_is_position(each) and each < axis for each in params["axes"])
+                self._stacks[node] = axis, [_sum(part, node, tuple(before)) for part in parts]
             case _:
                 raise Inexpressible
 
@@ -84,7 +90,7 @@ class Values:
                 inverse = polynomials.power(self._operand(node, 1), -1)
                 return polynomials.multiply(self._operand(node, 0), inverse)
             case name if name == "reduce_sum" or (name in DEVICE_SUMS and len(node.operands) == 1):
-                return _sum(self._value(node.operands[0]), node)
+                return _sum(self._value(node.operands[0]), node, node.operands[0].aval.shape)
             case "max" | "abs" | "custom_jvp_call":
                 return self._clamp(node)
             case "select_n" if len(node.operands) == 3:
@@ -145,7 +151,8 @@ def _unknown(node: Node) -> Polynomial:
                 a.is_mask or isinstance(a.symbol, polynomials.Count)
                 for a in polynomials.atoms(value)
             ):
-                return _sum(value, node) if node.primitive == "reduce_sum" else value
+                shape = node.operands[0].aval.shape
+                return _sum(value, node, shape) if node.primitive == "reduce_sum" else value
     except Inexpressible:
         pass
     return polynomials.single(Atom(node, layouts.identity(node.aval.size)))
@@ -168,13 +175,13 @@ def _is_position(axis: object) -> bool:
     return isinstance(axis, int | np.integer)
 
 
-def _sum(value: Polynomial, node: Node) -> Polynomial:
+def _sum(value: Polynomial, node: Node, shape: Shape) -> Polynomial:
     """A sum over axes of the array, over named axes, or both. `vmap` turns names into positions."""
     if node.params.get("axis_index_groups") is not None:
         raise Inexpressible
     axes = node.params["axes"]
     if positions := [axis for axis in axes if _is_position(axis)]:
-        value = polynomials.total(value, node.operands[0].aval.shape, positions)
+        value = polynomials.total(value, shape, positions)
     if names := tuple(axis for axis in axes if not _is_position(axis)):
         count = math.prod(map(jax.lax.axis_size, names))
         value = polynomials.times(polynomials.mean_over_devices(value, names), count)
