@@ -25,31 +25,28 @@ SHAPES = {
 _DEPTH = 3
 
 
-def _loss(model: Callable, parameters: list, x: jax.Array) -> jax.Array:
-    return jnp.sum((model(parameters, x) * x).astype(jnp.float32))
-
-
-def _gradient(model: Callable, parameters: list, x: jax.Array) -> object:
-    return jax.grad(functools.partial(_loss, model), (0, 1))(parameters, x)
-
-
-def _forward(model: Callable, parameters: list, x: jax.Array) -> object:
+def _forward(model: Callable, parameters: list, x: jax.Array, other: jax.Array) -> object:
     return model(parameters, x)
 
 
-def _forward_mode(model: Callable, parameters: list, x: jax.Array) -> object:
-    return jax.jvp(model, (parameters, x), (parameters, x[::-1]))
+def _gradient(model: Callable, parameters: list, x: jax.Array, dy: jax.Array) -> tuple:
+    y, pull_back = jax.vjp(model, parameters, x)
+    return y, *pull_back(dy)
 
 
-def _penalty(model: Callable, parameters: list, x: jax.Array) -> object:
-    def penalty(parameters):
-        return jnp.mean(_gradient(model, parameters, x)[1].astype(jnp.float32) ** 2)
-
-    return jax.grad(penalty)(parameters)
+def _forward_mode(model: Callable, parameters: list, x: jax.Array, tangent: jax.Array) -> object:
+    return jax.jvp(model, (parameters, x), (parameters, tangent))
 
 
-def _per_example(model: Callable, parameters: list, x: jax.Array) -> object:
-    return jax.vmap(lambda one: jax.grad(functools.partial(_loss, model))(parameters, one[None]))(x)
+def _penalty(model: Callable, parameters: list, x: jax.Array, dy: jax.Array) -> object:
+    def penalty(parameters, x):
+        return jnp.mean(_gradient(model, parameters, x, dy)[2].astype(jnp.float32) ** 2)
+
+    return jax.grad(penalty, (0, 1))(parameters, x)
+
+
+def _per_example(model: Callable, parameters: list, x: jax.Array, dy: jax.Array) -> object:
+    return jax.vmap(lambda x, dy: _gradient(model, parameters, x[None], dy[None])[:2])(x, dy)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,21 +104,21 @@ def programs(path: Path, layer: str, in_network: bool, options: argparse.Namespa
     kind = "inference" if path.frozen and layer == "batch" else layer
     case = Case(path.name, kind, shape, options.dtype, options.dtype)
     parameters, x = _arguments(case, in_network)
-    mesh = None
+    other, mesh = jax_contenders.noise(x, seed=3), None
     if path.mesh is not None:
         mesh = jax.make_mesh((2,), ("batch",), (path.mesh,))
         parameters = jax.device_put(parameters, NamedSharding(mesh, jax.P()))
-        x = jax.device_put(x, NamedSharding(mesh, jax.P("batch")))
+        x, other = jax.device_put((x, other), NamedSharding(mesh, jax.P("batch")))
 
     def compiled(norm: jax_contenders.Function) -> jax.stages.Compiled:
         run = jax.jit(functools.partial(path.run, functools.partial(_model, norm)))
         if path.exported:
-            run = jax.jit(jax.export.export(run)(parameters, x).call)
+            run = jax.jit(jax.export.export(run)(parameters, x, other).call)
         with jax.set_mesh(mesh):
-            return run.lower(parameters, x).compile()
+            return run.lower(parameters, x, other).compile()
 
     norms = jax_contenders.pair(case, options.interface, options.implementation)
-    return [compiled(norm) for norm in norms], (parameters, x)
+    return [compiled(norm) for norm in norms], (parameters, x, other)
 
 
 def _ratio(path: Path, layer: str, in_network: bool, options: argparse.Namespace) -> float:

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxnorm
-from jaxnorm._backends import mosaic, xla
+from jaxnorm._backends import xla
 from jaxnorm._dispatch import choice
 from tests.helpers import modules, selection
 
@@ -48,8 +48,6 @@ def _available(name, request):
     platform = "cpu" if "on_cpu" in request.fixturenames else jax.default_backend()
     if name == "numba" and platform != "cpu":
         pytest.skip("the Numba kernels run on a CPU")
-    if name == "mosaic" and jax.__version_info__ < mosaic.OLDEST_JAX:
-        pytest.skip("this JAX is too old for the Mosaic kernels")
     if name == "mosaic" and "float64" in request.fixturenames:
         pytest.skip("the Mosaic kernels refuse float64")
     if name == "mosaic" and platform != "gpu":

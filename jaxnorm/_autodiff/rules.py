@@ -9,8 +9,8 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jaxnorm._autodiff import pooling
 from jaxnorm._autodiff.forward_mode import with_forward_mode
+from jaxnorm._common import pooling
 from jaxnorm._common.elementwise import xp
 from jaxnorm._dispatch import primitive
 from jaxnorm._maths import formulas, moments

@@ -6,8 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import pooling, rules
-from jaxnorm._common import sharding
+from jaxnorm._autodiff import rules
+from jaxnorm._common import pooling, sharding
 from jaxnorm._common.dtypes import add_residual
 from jaxnorm._dispatch import choice, primitive
 from jaxnorm._maths.problem import Arrays, Pass, Problem, ShiftedMoments

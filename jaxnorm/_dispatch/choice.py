@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxnorm._backends import mosaic, numba
+from jaxnorm._dispatch import shards
 from jaxnorm._maths.problem import Arrays, Implementation, Pass
 
 MOSAIC_PLATFORM = "cuda"
@@ -57,6 +58,11 @@ def record_choice(
         recording.value.choices.append(choice)
 
 
+def considers_kernels(request: Pass, program: Program) -> bool:
+    """Whether this kind of program gets kernels, where there are any for its arrays."""
+    return request.problem.implementation != "xla" and _why_not_here(request, program) is None
+
+
 def choose(request: Pass, avals: Arrays, program: Program) -> Implementation:
     """The named implementation, or an error; with none named, the fastest that can serve."""
     implementation, reason = _decide(request, avals, program)
@@ -71,13 +77,11 @@ def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementat
         return "xla", "x is empty"
     if named == "xla":
         return "xla", "asked for"
-    if program.exported:
-        reason: str | None = "an exported program must run without jaxnorm"
-    elif named == "mosaic":
-        reason = _why_not_mosaic(request, avals, program)
-    elif (reason := _why_not_numba(request, avals, program)) is None:
+    backend, local = mosaic if named == "mosaic" else numba, shards.local_types(avals)
+    reason = _why_not_here(request, program) or backend.unsupported_reason(request, local)
+    if reason is None and backend is numba:
         try:
-            numba.load(request, avals)
+            numba.load(request, local)
         except numba.KernelError as error:
             reason = f"the kernel could not be loaded ({error})"
             if named is None:
@@ -93,21 +97,18 @@ def _decide(request: Pass, avals: Arrays, program: Program) -> tuple[Implementat
     )
 
 
-def _why_not_numba(request: Pass, avals: Arrays, program: Program) -> str | None:
-    if program.platform != "cpu":
+def _why_not_here(request: Pass, program: Program) -> str | None:
+    """The Mosaic kernels run only when named: no GPU has yet shown them to be right and faster."""
+    if program.exported:
+        return "an exported program must run without jaxnorm"
+    if request.problem.implementation == "mosaic":
+        if program.platform != MOSAIC_PLATFORM:
+            return "the Mosaic kernels run on an NVIDIA GPU only"
+    elif program.platform != "cpu":
         return "the Numba kernels run on a CPU only"
-    if program.partitioned:
-        return "the program is partitioned, and a kernel outside shard_map would gather x"
-    return numba.unsupported_reason(request, avals)
-
-
-def _why_not_mosaic(request: Pass, avals: Arrays, program: Program) -> str | None:
-    """These kernels run only when named: no GPU has yet shown them to be right and faster."""
-    if program.platform != MOSAIC_PLATFORM:
-        return "the Mosaic kernels run on an NVIDIA GPU only"
     if program.partitioned and not program.explicit:
         return (
             "the program is partitioned automatically, and a kernel would gather x. Use shard_map "
             "or an explicit mesh"
         )
-    return mosaic.unsupported_reason(request, avals)
+    return None

@@ -1,7 +1,7 @@
 """One pass as a JAX primitive, so that its back end can be chosen at lowering.
 
 Tracing cannot tell the platform, nor whether the program will be partitioned or exported. Until
-lowering, the primitive stands for the XLA implementation: that gives its types and derivatives.
+lowering, the primitive stands for the XLA implementation: that gives its types.
 """
 
 import functools
@@ -11,12 +11,12 @@ from typing import Any, cast
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxnorm._backends import mosaic, numba, xla
-from jaxnorm._dispatch import choice, transforms
-from jaxnorm._dispatch.transforms import Dims, Flat, Leaves, MappedAxis, Tangents
+from jaxnorm._dispatch import choice, shards, transforms
+from jaxnorm._dispatch.transforms import Dims, Flat, Leaves, MappedAxis
 from jaxnorm._maths.problem import Arrays, Pass
 
 pass_p = Primitive("jaxnorm")
@@ -34,7 +34,7 @@ plain = xla.run
 """The same pass as plain JAX operations, with no primitive."""
 
 
-def _flat(request: Pass, tree: PyTreeDef, backend: Callable[..., Arrays] = xla.reference) -> Flat:
+def flat(request: Pass, tree: PyTreeDef, backend: Callable[..., Arrays] = xla.reference) -> Flat:
     return lambda *leaves: jax.tree.leaves(backend(request, jax.tree.unflatten(tree, leaves)))
 
 
@@ -50,19 +50,7 @@ def _evaluate(*leaves: jax.Array, request: Pass, tree: PyTreeDef) -> Leaves:
 
 
 def _abstract_eval(*avals: ShapedArray, request: Pass, tree: PyTreeDef) -> Sequence[ShapedArray]:
-    return jax.make_jaxpr(_flat(request, tree))(*map(transforms.struct, avals)).out_avals
-
-
-def _jvp(
-    primals: Leaves, tangents: Tangents, *, request: Pass, tree: PyTreeDef
-) -> tuple[Leaves, Leaves]:
-    return transforms.jvp(_flat(request, tree), primals, tangents)
-
-
-def _transpose(
-    cotangents: Tangents, *args: object, request: Pass, tree: PyTreeDef
-) -> list[jax.Array | None]:
-    return transforms.transpose(_flat(request, tree), args, cotangents)
+    return jax.make_jaxpr(flat(request, tree))(*map(transforms.struct, avals)).out_avals
 
 
 def _batch(
@@ -74,7 +62,7 @@ def _batch(
         results = pass_p.bind(*args, request=request, tree=tree)
         return results, [None] * len(results)
     if not mapped.x or mapped.epsilon:
-        return transforms.batch_inline(_flat(request, tree), axis, args, dims)
+        return transforms.batch_inline(flat(request, tree), axis, args, dims)
 
     given = jax.tree.unflatten(tree, args)
     leading = [
@@ -116,10 +104,14 @@ def _lower(
         "cpu" if platform == "cpu" else "accelerator",
         program.partitioned or bool(mesh.explicit_axes),
     )
-    fitted = functools.partial(xla.run, compilation=compilation)
-    kernels: dict[str, Callable[..., Arrays]] = {"numba": numba.run, "mosaic": mosaic.run}
-    backend = kernels.get(choice.choose(request, avals, program), fitted)
-    return mlir.lower_fun(_flat(request, tree, backend), multiple_results=True)(context, *args)
+    kernels: dict[str, shards.Runner] = {"numba": numba.run, "mosaic": mosaic.run}
+    if choice.considers_kernels(request, program) and shards.needs_two_passes(request, avals):
+        backend = functools.partial(shards.in_two_passes, run)
+    elif kernel := kernels.get(choice.choose(request, avals, program)):
+        backend = functools.partial(shards.run, kernel)
+    else:
+        backend = functools.partial(xla.run, compilation=compilation)
+    return mlir.lower_fun(flat(request, tree, backend), multiple_results=True)(context, *args)
 
 
 def register_partitioning(primitive: Primitive, expand: Callable[..., Flat]) -> None:
@@ -138,10 +130,8 @@ def register_partitioning(primitive: Primitive, expand: Callable[..., Flat]) -> 
 
 pass_p.def_impl(_evaluate)
 pass_p.def_abstract_eval(_abstract_eval)
-ad.primitive_jvps[pass_p] = _jvp
-ad.primitive_transposes[pass_p] = _transpose
 batching.fancy_primitive_batchers[pass_p] = _batch
 mlir.register_lowering(pass_p, functools.partial(_lower, "accelerator"))
 for _platform in ("cpu", "cuda"):
     mlir.register_lowering(pass_p, functools.partial(_lower, _platform), platform=_platform)
-register_partitioning(pass_p, _flat)
+register_partitioning(pass_p, flat)

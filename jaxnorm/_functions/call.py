@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._autodiff.pooling import merge_and_pool
 from jaxnorm._autodiff.solve import solve
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
 from jaxnorm._common.elementwise import xp
+from jaxnorm._common.pooling import merge_and_pool
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions import renormalization
 from jaxnorm._maths import formulas

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import pooling
-from jaxnorm._common import checks
+from jaxnorm._common import checks, pooling
 from jaxnorm._common.checks import InputError, InputTypeError
 from jaxnorm._common.dtypes import promote
 from jaxnorm._functions.call import Moments, to_moments

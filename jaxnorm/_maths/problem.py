@@ -158,9 +158,15 @@ class Pass:
     problem: Problem
     direction: Literal["forward", "backward"]
     wanted: tuple[Result, ...]
+    linear: bool = False
+    """Whether this is one of the two linear maps that higher derivatives are made of."""
 
     def __repr__(self) -> str:
         return f"{self.problem.layer}.{self.direction}"
+
+    def wanting(self, name: Result) -> "Pass":
+        """The same request, and one more result."""
+        return dataclasses.replace(self, wanted=tuple(dict.fromkeys((*self.wanted, name))))
 
     def select(self, results: Arrays) -> Arrays:
         return Arrays(**{name: getattr(results, name) for name in self.wanted})

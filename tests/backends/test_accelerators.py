@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxnorm
-from jaxnorm._backends import mosaic
 from tests.helpers.support import MAIN, OTHERS, run_python, with_gradients
 
 needs_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_plugins") or jax.__version_info__ < mosaic.OLDEST_JAX,
-    reason="needs a recent JAX with its CUDA plugin",
+    not importlib.util.find_spec("jax_plugins"),
+    reason="needs JAX's CUDA plugin",
 )
 
 

@@ -9,7 +9,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxnorm
-from jaxnorm._backends import mosaic
 from tests.helpers.support import (
     WITHOUT_MOSAIC,
     Layout,
@@ -20,9 +19,6 @@ from tests.helpers.support import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < mosaic.OLDEST_JAX, reason="this JAX is too old for the Mosaic kernels"
-)
 P = jax.P
 _layer_norm = functools.partial(jaxnorm.layer_norm, implementation="mosaic")
 

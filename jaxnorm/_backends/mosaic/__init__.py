@@ -1,5 +1,5 @@
 """Both passes as Mosaic GPU kernels. Only `call` and what it imports need Pallas."""
 
-from jaxnorm._backends.mosaic.support import OLDEST_JAX, run, unsupported_reason
+from jaxnorm._backends.mosaic.support import run, unsupported_reason
 
-__all__ = ["OLDEST_JAX", "run", "unsupported_reason"]
+__all__ = ["run", "unsupported_reason"]

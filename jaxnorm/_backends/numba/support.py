@@ -23,6 +23,11 @@ def unsupported_reason(request: Pass, arrays: Arrays) -> str | None:
         return f"there is no kernel for {others[0]}"
     if not named and arrays.x.size <= _SMALL:
         return "x is small, and XLA fuses it with its neighbours"
+    takes_sums = (
+        not request.problem.fixed if request.direction == "forward" else arrays.dy is not None
+    )
+    if not named and not takes_sums:
+        return "the pass takes no sum, and XLA fuses it with its neighbours"
     if plans.make(request, arrays) is None:
         return "reduced and kept axes alternate too often for a kernel"
     return None

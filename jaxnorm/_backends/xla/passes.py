@@ -55,7 +55,8 @@ def reduce_phase(request: Pass, arrays: Arrays, compilation: Compilation) -> tup
     return _with_coefficients(request.problem, arrays, results.sums), results
 
 
-def _widen(problem: Problem, arrays: Arrays) -> Arrays:
+def widened(problem: Problem, arrays: Arrays) -> Arrays:
+    """The arrays in the dtype that the problem is computed in."""
     floats = arrays._replace(x=widen(arrays.x), mask=None)
     wide = jax.tree.map(lambda array: array.astype(problem.compute_dtype), floats)
     return wide._replace(mask=arrays.mask)
@@ -83,8 +84,13 @@ def _forward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays:
     arrays, results = _measure(problem, arrays, compilation)
     if problem.output_dtype is None:
         return results
+    if results.statistics is None:
+        arrays = arrays._replace(statistics=compilation.stored(arrays.statistics))
+    if request.linear:
+        scale, bias = compilation.stored((arrays.scale, arrays.bias))
+        arrays = arrays._replace(scale=scale, bias=bias)
     with jax.numpy_dtype_promotion("standard"):
-        y = formulas.output(compilation.xp, problem, _widen(problem, arrays)).astype(
+        y = formulas.output(compilation.xp, problem, widened(problem, arrays)).astype(
             problem.output_dtype
         )
     # XLA would otherwise recompute a whole chain of residuals in each block, in float32.
@@ -112,7 +118,7 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
     arrays, results = reduce_phase(dataclasses.replace(request, wanted=early), arrays, compilation)
 
     if "dresidual" in request.wanted:
-        dz = formulas.pull_back(xp, problem, _widen(problem, arrays)).dz
+        dz = formulas.pull_back(xp, problem, widened(problem, arrays)).dz
         results = results._replace(dresidual=dz.astype(given.residual.dtype))
         if _dresidual_is_exact(problem, given):
             # The second sweep then reads one array in place of dy and the residual.
@@ -125,7 +131,7 @@ def _backward(request: Pass, arrays: Arrays, compilation: Compilation) -> Arrays
         found = _reductions(problem, arrays, compilation)
         results = results._replace(**{name: getattr(found, name) for name in late})
     arrays = arrays._replace(dx_coefficients=compilation.stored(arrays.dx_coefficients))
-    wide = _widen(problem, arrays)
+    wide = widened(problem, arrays)
     pulled = formulas.pull_back(xp, problem, wide)
     dx = formulas.input_gradient(xp, wide, pulled, wide.dx_coefficients)
     return results._replace(dx=formulas.plus(dx, jnp.zeros_like(wide.x)).astype(given.x.dtype))
@@ -162,7 +168,9 @@ def _reductions(problem: Problem, arrays: Arrays, compilation: Compilation) -> A
     """`sums`, `dscale` and `dbias`."""
 
     def terms(xp: Namespace, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        found = formulas.summands(problem, formulas.pull_back(xp, problem, _widen(problem, arrays)))
+        found = formulas.summands(
+            problem, formulas.pull_back(xp, problem, widened(problem, arrays))
+        )
         assert found.sums is not None
         # Without a mask, the terms of dbias are also those of sum(g), but for the scale.
         return found.dbias, found.dscale, None if arrays.mask is None else found.sums.sum_g
@@ -177,7 +185,7 @@ def _reductions(problem: Problem, arrays: Arrays, compilation: Compilation) -> A
     costly = problem.activation is not None or arrays.mask is not None
     dz, dz_xhat, live_dz = compilation.sums(terms, given, _constant_axes(problem, arrays), costly)
     sum_dz = (dz if live_dz is None else live_dz) if problem.centered else None
-    sums = formulas.scaled(Sums(sum_dz, dz_xhat), _widen(problem, arrays).scale)
+    sums = formulas.scaled(Sums(sum_dz, dz_xhat), widened(problem, arrays).scale)
     return Arrays(
         sums=jax.tree.map(lambda part: compilation.sum(part, problem.axes), sums),
         dscale=gradient_of(arrays.scale, dz_xhat),

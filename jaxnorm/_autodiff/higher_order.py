@@ -1,0 +1,183 @@
+"""The derivative and the transpose of a pass, for forward mode and for second derivatives.
+
+Differentiating the XLA implementation would do, and does where nothing better applies. But that
+leaves XLA with about ten sums over x. Here the sums go back to the kernels. A forward pass is
+differentiated by the first-order rules again. A backward pass is written as element-wise steps and
+two linear maps, each the transpose of the other:
+
+    sums(g)              = sum(g), sum(g * xhat)
+    spread(offset, slope) = offset + slope * xhat
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+from jax.tree_util import PyTreeDef
+
+from jaxnorm._autodiff import rules
+from jaxnorm._backends import xla
+from jaxnorm._common.elementwise import xp
+from jaxnorm._dispatch import primitive, transforms
+from jaxnorm._dispatch.transforms import Leaves, Tangents
+from jaxnorm._maths import formulas, moments
+from jaxnorm._maths.formulas import plus
+from jaxnorm._maths.problem import Arrays, DxCoefficients, Pass, Problem, Sums
+
+
+def _sums(problem: Problem, arrays: Arrays, g: jax.Array) -> Sums:
+    plain = dataclasses.replace(problem, activation=None, fixed=False)
+    operands = Arrays(x=arrays.x, statistics=arrays.statistics, dy=g)
+    sums = primitive.run(Pass(plain, "backward", ("sums",), linear=True), operands).sums
+    assert sums is not None
+    return sums
+
+
+def _spread(problem: Problem, arrays: Arrays, coefficients: DxCoefficients) -> jax.Array | None:
+    offset, slope = coefficients
+    if slope is None:
+        return offset
+    plain = dataclasses.replace(
+        problem,
+        activation=None,
+        fixed=True,
+        output_dtype=problem.compute_dtype,
+        implementation=None,
+    )
+    operands = Arrays(x=arrays.x, statistics=arrays.statistics, scale=slope, bias=offset)
+    return primitive.run(Pass(plain, "forward", ("y",), linear=True), operands).y
+
+
+def _forward_by_rules(request: Pass, arrays: Arrays) -> Arrays:
+    problem = dataclasses.replace(request.problem, returns_moments=True)
+    results = rules.differentiable(problem, arrays, None)
+    assert results.moments is not None
+    shift, var = results.moments.shift, results.moments.scaled_var
+    shifted = lax.stop_gradient(results.moments)._replace(shift=shift, scaled_var=var)
+    statistics = moments.statistics(xp, problem, shifted, arrays.epsilon)
+    return request.select(results._replace(statistics=statistics))
+
+
+def _backward_in_steps(request: Pass, arrays: Arrays) -> Arrays:
+    problem, wide = request.problem, xla.widened(request.problem, arrays)
+    assert wide.statistics is not None
+    # Both uses share one widened dy, so that a transpose rounds their total once.
+    others = tuple(name for name in request.wanted if name not in ("sums", "dx"))
+    results = xla.reference(
+        dataclasses.replace(request, wanted=others), arrays._replace(dy=wide.dy)
+    )
+    pulled, sums = formulas.pull_back(xp, problem, wide), arrays.sums
+    if pulled.dz is not None and sums is None:
+        if wide.scale is None or all(wide.scale.shape[axis] == 1 for axis in problem.axes):
+            sums = formulas.scaled(_sums(problem, arrays, pulled.dz), wide.scale)
+        else:
+            sums = _sums(problem, arrays, pulled.dz * wide.scale)
+    if "dx" in request.wanted:
+        coefficients = formulas.dx_coefficients(wide.statistics, sums, wide.dx_coefficients)
+        # With one factor for the scale and rstd, a transpose takes one sum over x for both.
+        factor = formulas.times(wide.statistics.rstd, wide.scale)
+        direct = plus(_product(pulled.dz, factor), wide.d_x_plus_residual)
+        dx = plus(plus(direct, _spread(problem, arrays, coefficients)), jnp.zeros_like(wide.x))
+        results = results._replace(dx=dx.astype(arrays.x.dtype))
+    return request.select(results._replace(sums=sums))
+
+
+def _equivalent(request: Pass, arrays: Arrays) -> Callable[[Pass, Arrays], Arrays]:
+    """The form of a pass that is best to differentiate or transpose."""
+    problem = request.problem
+    if problem.implementation == "mosaic" or problem.denominator == "norm":
+        return xla.reference
+    if arrays.statistics is None:
+        return _forward_by_rules
+    plain = not problem.fixed and arrays.mask is None
+    return _backward_in_steps if request.direction == "backward" and plain else xla.reference
+
+
+def _product(left: Any, right: Any) -> Any:
+    """A product in which an absent factor counts as 0."""
+    return None if left is None or right is None else left * right
+
+
+def _linear_jvp(request: Pass, arrays: Arrays, results: Arrays, tangents: Arrays) -> Arrays:
+    """The tangent of xhat is `direct + a + b * xhat`, so its last two terms need no new sum."""
+    assert arrays.statistics is not None and tangents.statistics is not None
+    problem, rstd = request.problem, arrays.statistics.rstd
+    direct = None if tangents.x is None else rstd * tangents.x.astype(rstd.dtype)
+    a = _product(-rstd, plus(tangents.statistics.pivot, tangents.statistics.shift))
+    b = _product(1 / jnp.where(rstd == 0, 1, rstd), tangents.statistics.rstd)
+    if results.sums is None:
+        slope = arrays.scale
+        coefficients = map(
+            plus, (tangents.bias, tangents.scale), (_product(slope, a), _product(slope, b))
+        )
+        y = plus(_product(slope, direct), _spread(problem, arrays, DxCoefficients(*coefficients)))
+        return Arrays(y=plus(y, jnp.zeros_like(results.y)))
+    through_x = plus(*map(_product, results.sums, (a, b)))
+    if direct is not None:
+        through_x = plus(through_x, (arrays.dy * direct).sum(problem.axes, keepdims=True))
+    first, second = Sums() if tangents.dy is None else _sums(problem, arrays, tangents.dy)
+    return Arrays(sums=Sums(first, plus(second, through_x)))
+
+
+def _linear_transpose(request: Pass, arrays: Arrays, cotangents: Arrays) -> Arrays:
+    if cotangents.sums is None:
+        first, second = _sums(request.problem, arrays, cotangents.y)
+        return Arrays(bias=first, scale=second)
+    dy = _spread(request.problem, arrays, DxCoefficients(*cotangents.sums))
+    return Arrays(dy=plus(dy, jnp.zeros_like(arrays.x, request.problem.compute_dtype)))
+
+
+def _present(tree: PyTreeDef, values: Tangents) -> Arrays:
+    return jax.tree.unflatten(tree, [None if type(v) is ad.Zero else v for v in values])
+
+
+def _leaves_like(tree: PyTreeDef, arrays: Arrays) -> list[jax.Array | None]:
+    """For each leaf of the tree, the array at the same place, or `None`."""
+    found = dict(jax.tree.leaves_with_path(arrays))
+    places = jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
+    return [found.get(path) for path, _ in places]
+
+
+def _jvp(
+    primals: Leaves, tangents: Tangents, *, request: Pass, tree: PyTreeDef
+) -> tuple[Leaves, Tangents]:
+    arrays = jax.tree.unflatten(tree, primals)
+    if not request.linear:
+        function = primitive.flat(request, tree, _equivalent(request, arrays))
+        return transforms.jvp(function, primals, tangents)
+    results = primitive.run(request, arrays)
+    leaves, out_tree = jax.tree.flatten(results)
+    pushed = _leaves_like(out_tree, _linear_jvp(request, arrays, results, _present(tree, tangents)))
+    return leaves, [
+        ad.Zero(jax.typeof(leaf).to_tangent_aval()) if tangent is None else tangent
+        for leaf, tangent in zip(leaves, pushed, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Tangents, *args: Any, request: Pass, tree: PyTreeDef
+) -> list[jax.Array | None]:
+    undefined = [ad.is_undefined_primal(arg) for arg in args]
+    if all(type(cotangent) is ad.Zero for cotangent in cotangents):
+        return [None] * len(args)
+    known = [
+        transforms.struct(a.aval) if free else a for a, free in zip(args, undefined, strict=True)
+    ]
+    arrays = jax.tree.unflatten(tree, known)
+    if not request.linear:
+        function = primitive.flat(request, tree, _equivalent(request, arrays))
+        return transforms.transpose(function, args, cotangents)
+    out_tree = jax.tree.structure(xla.result_types(request, arrays))
+    pulled = _leaves_like(tree, _linear_transpose(request, arrays, _present(out_tree, cotangents)))
+    return [
+        xla.sum_to(cotangent, arg.shape, xla.Compilation()) if free else None
+        for cotangent, arg, free in zip(pulled, known, undefined, strict=True)
+    ]
+
+
+ad.primitive_jvps[primitive.pass_p] = _jvp
+ad.primitive_transposes[primitive.pass_p] = _transpose
