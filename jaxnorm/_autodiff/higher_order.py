@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
-from jax.tree_util import PyTreeDef
 
 from jaxnorm._autodiff import rules
 from jaxnorm._backends import xla
 from jaxnorm._common.elementwise import xp
 from jaxnorm._dispatch import primitive, transforms
+from jaxnorm._dispatch.primitive import Fields
 from jaxnorm._dispatch.transforms import Leaves, Tangents
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.formulas import plus
@@ -46,7 +46,6 @@ def _spread(problem: Problem, arrays: Arrays, coefficients: DxCoefficients) -> j
         activation=None,
         fixed=True,
         output_dtype=problem.compute_dtype,
-        implementation=None,
     )
     operands = Arrays(x=arrays.x, statistics=arrays.statistics, scale=slope, bias=offset)
     return primitive.run(Pass(plain, "forward", ("y",), linear=True), operands).y
@@ -89,7 +88,7 @@ def _backward_in_steps(request: Pass, arrays: Arrays) -> Arrays:
 def _equivalent(request: Pass, arrays: Arrays) -> Callable[[Pass, Arrays], Arrays]:
     """The form of a pass that is best to differentiate or transpose."""
     problem = request.problem
-    if problem.implementation == "mosaic" or problem.denominator == "norm":
+    if problem.denominator == "norm":  # Its statistics follow from the moments in another way.
         return xla.reference
     if arrays.statistics is None:
         return _forward_by_rules
@@ -131,27 +130,28 @@ def _linear_transpose(request: Pass, arrays: Arrays, cotangents: Arrays) -> Arra
     return Arrays(dy=plus(dy, jnp.zeros_like(arrays.x, request.problem.compute_dtype)))
 
 
-def _present(tree: PyTreeDef, values: Tangents) -> Arrays:
-    return jax.tree.unflatten(tree, [None if type(v) is ad.Zero else v for v in values])
+def _present(fields: Fields, values: Tangents) -> Arrays:
+    return fields.unflatten([None if type(v) is ad.Zero else v for v in values])
 
 
-def _leaves_like(tree: PyTreeDef, arrays: Arrays) -> list[jax.Array | None]:
-    """For each leaf of the tree, the array at the same place, or `None`."""
+def _leaves_like(fields: Fields, arrays: Arrays) -> list[jax.Array | None]:
+    """For each of the fields, its array, or `None`."""
     found = dict(jax.tree.leaves_with_path(arrays))
-    places = jax.tree.leaves_with_path(jax.tree.unflatten(tree, range(tree.num_leaves)))
-    return [found.get(path) for path, _ in places]
+    return [found.get(path) for path in fields.paths()]
 
 
 def _jvp(
-    primals: Leaves, tangents: Tangents, *, request: Pass, tree: PyTreeDef
+    primals: Leaves, tangents: Tangents, *, request: Pass, fields: Fields
 ) -> tuple[Leaves, Tangents]:
-    arrays = jax.tree.unflatten(tree, primals)
+    arrays = fields.unflatten(primals)
     if not request.linear:
-        function = primitive.flat(request, tree, _equivalent(request, arrays))
+        function = primitive.flat(request, fields, _equivalent(request, arrays))
         return transforms.jvp(function, primals, tangents)
     results = primitive.run(request, arrays)
     leaves, out_tree = jax.tree.flatten(results)
-    pushed = _leaves_like(out_tree, _linear_jvp(request, arrays, results, _present(tree, tangents)))
+    pushed = _leaves_like(
+        Fields(out_tree), _linear_jvp(request, arrays, results, _present(fields, tangents))
+    )
     return leaves, [
         ad.Zero(jax.typeof(leaf).to_tangent_aval()) if tangent is None else tangent
         for leaf, tangent in zip(leaves, pushed, strict=True)
@@ -159,7 +159,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Tangents, *args: Any, request: Pass, tree: PyTreeDef
+    cotangents: Tangents, *args: Any, request: Pass, fields: Fields
 ) -> list[jax.Array | None]:
     undefined = [ad.is_undefined_primal(arg) for arg in args]
     if all(type(cotangent) is ad.Zero for cotangent in cotangents):
@@ -167,14 +167,16 @@ def _transpose(
     known = [
         transforms.struct(a.aval) if free else a for a, free in zip(args, undefined, strict=True)
     ]
-    arrays = jax.tree.unflatten(tree, known)
+    arrays = fields.unflatten(known)
     if not request.linear:
-        function = primitive.flat(request, tree, _equivalent(request, arrays))
+        function = primitive.flat(request, fields, _equivalent(request, arrays))
         return transforms.transpose(function, args, cotangents)
-    out_tree = jax.tree.structure(xla.result_types(request, arrays))
-    pulled = _leaves_like(tree, _linear_transpose(request, arrays, _present(out_tree, cotangents)))
+    results = Fields(jax.tree.structure(xla.result_types(request, arrays)))
+    pulled = _leaves_like(fields, _linear_transpose(request, arrays, _present(results, cotangents)))
     return [
-        xla.sum_to(cotangent, arg.shape, xla.Compilation()) if free else None
+        xla.sum_to(cotangent, arg.shape, xla.Compilation())
+        if free and cotangent is not None
+        else None
         for cotangent, arg, free in zip(pulled, known, undefined, strict=True)
     ]
 

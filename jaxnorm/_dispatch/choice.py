@@ -65,6 +65,8 @@ def considers_kernels(request: Pass, program: Program) -> bool:
 
 def choose(request: Pass, avals: Arrays, program: Program) -> Implementation:
     """The named implementation, or an error; with none named, the fastest that can serve."""
+    if request.linear and request.direction == "forward":
+        return "xla"  # An element-wise step of a higher derivative, for XLA to fuse with the rest.
     implementation, reason = _decide(request, avals, program)
     record_choice(request, avals.x, implementation, reason)
     return implementation

@@ -4,8 +4,9 @@ Tracing cannot tell the platform, nor whether the program will be partitioned or
 lowering, the primitive stands for the XLA implementation: that gives its types.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import jax
@@ -23,10 +24,27 @@ pass_p = Primitive("jaxnorm")
 pass_p.multiple_results = True
 
 
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """Which fields of `Arrays` a flat list of arrays fills. A printed jaxpr shows their names."""
+
+    tree: PyTreeDef
+
+    def unflatten(self, leaves: Iterable[object]) -> Arrays:
+        return jax.tree.unflatten(self.tree, leaves)
+
+    def paths(self) -> list[jax.tree_util.KeyPath]:
+        filled = self.unflatten(range(self.tree.num_leaves))
+        return [path for path, _ in jax.tree.leaves_with_path(filled)]
+
+    def __repr__(self) -> str:
+        return f"({', '.join(path[-1].name for path in self.paths())})"
+
+
 def run(request: Pass, arrays: Arrays) -> Arrays:
     """Computes the wanted arrays on whichever back end lowering picks."""
     leaves, tree = jax.tree.flatten(arrays)
-    results = pass_p.bind(*leaves, request=request, tree=tree)
+    results = pass_p.bind(*leaves, request=request, fields=Fields(tree))
     return jax.tree.unflatten(jax.tree.structure(xla.result_types(request, arrays)), results)
 
 
@@ -34,47 +52,47 @@ plain = xla.run
 """The same pass as plain JAX operations, with no primitive."""
 
 
-def flat(request: Pass, tree: PyTreeDef, backend: Callable[..., Arrays] = xla.reference) -> Flat:
-    return lambda *leaves: jax.tree.leaves(backend(request, jax.tree.unflatten(tree, leaves)))
+def flat(request: Pass, fields: Fields, backend: Callable[..., Arrays] = xla.reference) -> Flat:
+    return lambda *leaves: jax.tree.leaves(backend(request, fields.unflatten(leaves)))
 
 
-@jax.jit(static_argnames=("request", "tree"))
-def _bind_jitted(*leaves: jax.Array, request: Pass, tree: PyTreeDef) -> Leaves:
-    return pass_p.bind(*leaves, request=request, tree=tree)
+@jax.jit(static_argnames=("request", "fields"))
+def _bind_jitted(*leaves: jax.Array, request: Pass, fields: Fields) -> Leaves:
+    return pass_p.bind(*leaves, request=request, fields=fields)
 
 
-def _evaluate(*leaves: jax.Array, request: Pass, tree: PyTreeDef) -> Leaves:
+def _evaluate(*leaves: jax.Array, request: Pass, fields: Fields) -> Leaves:
     # Callers are jitted, so this is reached under `disable_jit` and `debug_nans` only.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        return _bind_jitted(*leaves, request=request, tree=tree)
+        return _bind_jitted(*leaves, request=request, fields=fields)
 
 
-def _abstract_eval(*avals: ShapedArray, request: Pass, tree: PyTreeDef) -> Sequence[ShapedArray]:
-    return jax.make_jaxpr(flat(request, tree))(*map(transforms.struct, avals)).out_avals
+def _abstract_eval(*avals: ShapedArray, request: Pass, fields: Fields) -> Sequence[ShapedArray]:
+    return jax.make_jaxpr(flat(request, fields))(*map(transforms.struct, avals)).out_avals
 
 
 def _batch(
-    axis: MappedAxis, args: Leaves, dims: Dims, *, request: Pass, tree: PyTreeDef
+    axis: MappedAxis, args: Leaves, dims: Dims, *, request: Pass, fields: Fields
 ) -> tuple[Leaves, Dims]:
     """A mapped x is the same problem with one more leading axis, so it stays one kernel call."""
-    mapped = jax.tree.unflatten(tree, [dim is not None for dim in dims])
+    mapped = fields.unflatten([dim is not None for dim in dims])
     if all(dim is None for dim in dims):
-        results = pass_p.bind(*args, request=request, tree=tree)
+        results = pass_p.bind(*args, request=request, fields=fields)
         return results, [None] * len(results)
     if not mapped.x or mapped.epsilon:
-        return transforms.batch_inline(flat(request, tree), axis, args, dims)
+        return transforms.batch_inline(flat(request, fields), axis, args, dims)
 
-    given = jax.tree.unflatten(tree, args)
+    given = fields.unflatten(args)
     leading = [
         batching.bdim_at_front(arg, dim, axis.size, axis.explicit_mesh_axis)
         for arg, dim in zip(args, dims, strict=True)
     ]
-    arrays = jax.tree.unflatten(tree, leading)._replace(epsilon=given.epsilon)
+    arrays = fields.unflatten(leading)._replace(epsilon=given.epsilon)
     for name in ("scale", "bias"):
         # A shared parameter needs one copy per example only to have one gradient per example.
         if getattr(mapped, name) is False and f"d{name}" not in request.wanted:
             arrays = arrays._replace(**{name: getattr(given, name)[None]})
-    results = pass_p.bind(*jax.tree.leaves(arrays), request=request, tree=tree)
+    results = pass_p.bind(*jax.tree.leaves(arrays), request=request, fields=fields)
     return results, [0] * len(results)
 
 
@@ -88,11 +106,11 @@ def _is_partitioned(context: object) -> bool:
 
 
 def _lower(
-    platform: str, context: mlir.LoweringRuleContext, *args: object, request: Pass, tree: PyTreeDef
+    platform: str, context: mlir.LoweringRuleContext, *args: object, request: Pass, fields: Fields
 ) -> Any:
     module = context.module_context
     types = cast(Sequence[ShapedArray], context.avals_in)
-    avals = jax.tree.unflatten(tree, map(transforms.struct, types))
+    avals = fields.unflatten(map(transforms.struct, types))
     mesh = types[0].sharding.mesh
     program = choice.Program(
         platform,
@@ -111,7 +129,7 @@ def _lower(
         backend = functools.partial(shards.run, kernel)
     else:
         backend = functools.partial(xla.run, compilation=compilation)
-    return mlir.lower_fun(flat(request, tree, backend), multiple_results=True)(context, *args)
+    return mlir.lower_fun(flat(request, fields, backend), multiple_results=True)(context, *args)
 
 
 def register_partitioning(primitive: Primitive, expand: Callable[..., Flat]) -> None:

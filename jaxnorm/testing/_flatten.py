@@ -117,7 +117,7 @@ def _describe_outputs(
         program, outputs = jax.make_jaxpr(call, return_shape=True)(*arrays)
         # If f computes in float64, a cast to float32 in its rule is a fault that widening hides.
         widens = precision_of(program.jaxpr) != np.float64
-        traceable = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        traceable = not jax.config.jax_disable_jit
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         outputs, traceable, widens = call(*arrays), False, False
     if not outputs:

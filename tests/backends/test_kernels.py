@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import threading
@@ -249,6 +250,10 @@ _INTERRUPT_AN_IMPORT = """
 _BREAKAGES = {
     "no JIT": ("os.environ['NUMBA_DISABLE_JIT'] = '1'", "NUMBA_DISABLE_JIT is set"),
     "no llvmlite": ("sys.modules['llvmlite'] = None", "ModuleNotFoundError"),
+    "an FFI version that XLA refuses": (
+        "from jaxnorm._backends.numba import abi; abi.VERSION = (0, 0)",
+        "API version (0.0)",
+    ),
     "Ctrl-C": (_INTERRUPT_AN_IMPORT.strip(), "Error"),
 }
 
@@ -275,6 +280,15 @@ def test_a_broken_numba_ends_in_one_warning_and_xla(name, tmp_path):
     warning, error = run_python(code, JAXNORM_CACHE_DIR=str(tmp_path)).splitlines()
     assert "uses the slower XLA" in warning and cause in warning
     assert "cannot serve" in error and cause in error
+
+
+def test_jaxprs_and_compiled_programs_name_the_layer_and_the_direction():
+    step = jax.jit(jax.grad(lambda x: (jaxnorm.rms_norm(x) ** 3).sum())).trace(normal(0, (64, 64)))
+    assert "rms_norm.backward" in str(step.jaxpr) and "(x, epsilon)" in str(step.jaxpr)
+    assert "None, None" not in str(step.jaxpr)
+    compiled = step.lower().compile().as_text()
+    names = re.findall(r"%([a-z_]+)\S* = .* custom-call\(", compiled)
+    assert names == ["rms_norm_forward", "rms_norm_backward"]
 
 
 def test_a_serialized_program_runs_in_a_new_process(tmp_path):

@@ -13,7 +13,6 @@ from tests.helpers.support import (
     WITHOUT_MOSAIC,
     Layout,
     assert_close,
-    implementations_in,
     in_float64,
     normal,
     with_gradients,
@@ -42,40 +41,13 @@ def _mesh(kind):
     return jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu"))
 
 
-@pytest.mark.parametrize("layer", ["layer", "group"])
-def test_each_shard_of_an_explicit_mesh_runs_the_kernels(layer, kernels, on_cpu):
-    def step(implementation, arrays, dy):
-        options = {"activation": "silu", "implementation": implementation}
-        options["mask"] = normal(3, (4, 10, 1)) > -1  # Not sharded, unlike x.
-        options |= {"num_groups": 4} if layer == "group" else {}
-        call = functools.partial(getattr(jaxnorm, f"{layer}_norm"), **options)
-        return with_gradients(call, arrays, dy)
-
-    x, dy, scale = normal(0, (4, 10, 64)), normal(1, (4, 10, 64)), normal(2, (64,))
-    expected = step("autodiff", {"x": x, "scale": scale}, dy)
-    with jax.set_mesh(mesh := _mesh(AxisType.Explicit)):
-        spec = P("data", "model") if layer == "layer" else P(("data", "model"))
-        x, dy = jax.device_put((x, dy), NamedSharding(mesh, spec))
-        args = {"x": x, "scale": jax.device_put(scale, NamedSharding(mesh, P()))}, dy
-        ours = jax.jit(functools.partial(step, kernels))
-        assert_close(ours(*args), expected)
-        assert {name for _, name in implementations_in(ours, *args)} == {"mosaic"}
-
-
 def _lower(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-@pytest.mark.parametrize(
-    ("kind", "spec", "cause"),
-    [
-        (AxisType.Auto, P("data"), "partitioned automatically.*shard_map"),
-        (AxisType.Explicit, P("data", "model"), "a normalized axis is sharded"),
-    ],
-)
-def test_a_kernel_that_would_gather_x_is_refused(kind, spec, cause):
-    x = jax.device_put(normal(0, (8, 64)), NamedSharding(_mesh(kind), spec))
-    with pytest.raises(ValueError, match=cause):
+def test_a_kernel_that_would_gather_x_is_refused():
+    x = jax.device_put(normal(0, (8, 64)), NamedSharding(_mesh(AxisType.Auto), P("data")))
+    with pytest.raises(ValueError, match=r"partitioned automatically.*shard_map"):
         _lower(_layer_norm, x)
 
 

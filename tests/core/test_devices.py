@@ -10,7 +10,14 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxnorm
-from tests.helpers.support import assert_close, implementations_in, in_float64, normal, textbook
+from tests.helpers.support import (
+    assert_close,
+    implementations_in,
+    in_float64,
+    normal,
+    textbook,
+    with_gradients,
+)
 
 P = jax.P
 X, SCALE, BIAS = normal(0, (32, 6, 8)) + 100, normal(1, (8,)), normal(2, (8,))
@@ -221,10 +228,40 @@ def test_sharded_jit_gathers_no_activations(kind, spec, device, request):
         )
         compiled = jax.jit(lambda *args: _step(*args)).lower(*args).compile()
         assert_close(compiled(*args), expected, 1e-4)
-        assert implementations_in(_step, *args) == {("forward", "xla"), ("backward", "xla")}
+        if kind == AxisType.Auto:
+            assert {name for _, name in implementations_in(_step, *args)} == {"xla"}
     # Only parameters' gradients may be gathered, to give them their parameters' sharding.
     for shape in re.findall(r"\[([\d,]*)\]\S* all-gather", compiled.as_text()):
         assert np.prod([int(size) for size in shape.split(",")]) <= SCALE.size
+
+
+@pytest.mark.parametrize("layer", ["batch", "layer", "add_rms", "group"])
+@pytest.mark.parametrize("spec", [P("data"), P("data", "model"), P(None, None, "model")], ids=str)
+def test_each_shard_of_an_explicit_mesh_runs_the_kernels(spec, layer, implementation):
+    def step(implementation, arrays, dy):
+        # The mask is not sharded, unlike x, and leaves one shard of the batch empty.
+        options = {
+            "activation": "silu",
+            "implementation": implementation,
+        }
+        options["mask"] = MASK & (np.arange(32) < 16)[:, None, None]
+        options |= {"num_groups": 4} if layer == "group" else {}
+
+        def call(x, scale):
+            added = [x * x / 128] * (layer == "add_rms")
+            function = getattr(jaxnorm, f"{layer}_norm")
+            return jax.tree.leaves(function(x, *added, scale, **options))[0]
+
+        return with_gradients(call, arrays, dy)
+
+    x, dy, scale = normal(0, (32, 6, 128)) + 100, normal(1, (32, 6, 128)), normal(2, (128,))
+    expected = jax.jit(functools.partial(step, "autodiff"))({"x": x, "scale": scale}, dy)
+    with jax.set_mesh(_mesh(AxisType.Explicit, (2, 2), ("data", "model"))):
+        x, dy, scale = jax.device_put((x, dy, scale), (spec, spec, P()))
+        ours = jax.jit(functools.partial(step, implementation))
+        args = {"x": x, "scale": scale}, dy
+        assert_close(ours(*args), expected, 1e-5)
+        assert {name for _, name in implementations_in(ours, *args)} == {implementation}
 
 
 def test_a_partly_manual_mesh_stays_on_xla():

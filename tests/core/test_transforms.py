@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,23 +80,23 @@ policies = jax.checkpoint_policies
 TRANSFORMS = {
     "first output alone": (lambda f: _grad(lambda *a: f(*a)[0])(X, SCALE), BOTH),
     "last output alone": (lambda f: _grad(lambda *a: f(*a)[-1])(X, SCALE), BOTH),
-    "jvp": (lambda f: jax.jvp(f, (X, SCALE), (X**2, SCALE)), {"forward"}),
-    "jvp of jit": (lambda f: jax.jvp(jax.jit(f), (X, SCALE), (X**2, SCALE)), {"forward"}),
+    "jvp": (lambda f: jax.jvp(f, (X, SCALE), (X**2, SCALE)), BOTH),
+    "jvp of jit": (lambda f: jax.jvp(jax.jit(f), (X, SCALE), (X**2, SCALE)), BOTH),
     "jacfwd": (lambda f: jax.jacfwd(f, (0, 1))(X, SCALE), {"forward"}),
     "jacrev": (lambda f: jax.jacrev(f, (0, 1))(X, SCALE), {"forward"}),
-    "linearize": (lambda f: jax.linearize(f, X, SCALE)[1](X**2, SCALE), {"forward"}),
+    "linearize": (lambda f: jax.linearize(f, X, SCALE)[1](X**2, SCALE), BOTH),
     "linear_transpose": (_linear_transpose, BOTH),
-    "transposed vjp": (_transposed_vjp, {"forward"}),
-    "hessian": (lambda f: jax.hessian(_scalar(f))(X, SCALE), set()),
-    "third order": (lambda f: _grad(_grad(_grad(f)))(X, SCALE / 4), set()),
-    "grad of jvp": (lambda f: _grad(lambda *a: jax.jvp(f, a, a))(X, SCALE), set()),
+    "transposed vjp": (_transposed_vjp, BOTH),
+    "hessian": (lambda f: jax.hessian(_scalar(f))(X, SCALE), {"forward"}),
+    "third order": (lambda f: _grad(_grad(_grad(f)))(X, SCALE / 4), BOTH),
+    "grad of jvp": (lambda f: _grad(lambda *a: jax.jvp(f, a, a))(X, SCALE), BOTH),
     "vmap of grad": (lambda f: jax.vmap(_grad(f), (0, None))(XS[0], SCALE), BOTH),
     "grad of vmap": (lambda f: _grad(jax.vmap(f, (1, 0), 1))(XS[0].swapaxes(0, 1), SCALES), BOTH),
-    "jvp of vmap": (lambda f: jax.jvp(jax.vmap(f), (XS[0], SCALES), (XS[1], SCALES)), {"forward"}),
+    "jvp of vmap": (lambda f: jax.jvp(jax.vmap(f), (XS[0], SCALES), (XS[1], SCALES)), BOTH),
     "nested vmap": (lambda f: _grad(jax.vmap(jax.vmap(f), (0, None)))(XS, SCALES), BOTH),
     "vmap over parameters": (
         lambda f: _grad(jax.vmap(lambda *a: f(*a)[:2], (None, 0), (0, None)))(X, SCALES),
-        set(),
+        {"batch": set(), "layer": {"backward"}},
     ),
     "vmap of size 0": (lambda f: _grad(jax.vmap(f, (0, None)))(XS[0, :0], SCALE), BOTH),
     "vmap over nothing used": (
@@ -107,7 +108,7 @@ TRANSFORMS = {
         lambda f: _grad(lambda x, s: lax.cond(s[0] > 0, f, lambda x, s: f(-x, s), x, s))(X, SCALE),
         BOTH,
     ),
-    "while": (_while, {"forward"}),
+    "while": (_while, BOTH),
     "checkpoint": (_checkpoint(None), BOTH),
     "checkpoint of dots": (_checkpoint(policies.dots_saveable), BOTH),
     "checkpoint of everything": (_checkpoint(policies.everything_saveable), BOTH),
@@ -127,6 +128,7 @@ def test_transform(name, layer, implementation):
     program = functools.partial(transform, _ours(layer, implementation))
     tolerance = 1e-3 if name == "third order" else 2e-5
     assert_close(jax.jit(program)(), _expected(name, layer), tolerance)
+    directions = directions[layer] if isinstance(directions, dict) else directions
     used = "xla" if name == "vmap of size 0" else implementation
     assert implementations_in(program) == {(direction, used) for direction in directions}
 
@@ -244,3 +246,26 @@ def test_the_persistent_compilation_cache_serves_a_second_process(tmp_path):
     first, second = (run_python(code, **settings).split() for _ in range(2))
     assert (first[0], second[0]) == ("False", "True")
     assert first[1] == second[1]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_nested_jvp_takes_no_more_memory_than_flaxs(trained, on_cpu, lenient):
+    """The second derivative of a network by its input, as in a physics-informed loss."""
+
+    def temporary_bytes(norm):
+        model = nn.Sequential([part for _ in range(2) for part in (nn.Dense(128), norm(), nn.tanh)])
+        x = jnp.ones((4096, 2))
+
+        def derivative(function):
+            return lambda x: jax.jvp(function, (x,), (x,))[1]
+
+        def loss(variables, x):
+            return jnp.mean(
+                derivative(derivative(functools.partial(model.apply, variables)))(x) ** 2
+            )
+
+        variables = jax.eval_shape(model.init, jax.random.key(0), x)
+        compiled = jax.jit(jax.grad(loss) if trained else loss).lower(variables, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(jaxnorm.LayerNorm) <= temporary_bytes(nn.LayerNorm)

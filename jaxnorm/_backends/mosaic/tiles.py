@@ -202,7 +202,7 @@ def write(buffer: jax.Ref, value: jax.Array) -> None:
     if value.size == 1:  # One element can be stored only as a scalar.
         buffer[(0,) * value.ndim] = functools.reduce(jnp.sum, [0] * value.ndim, value)
     elif hasattr(plgpu, "store"):  # From JAX 0.12, plain assignment rejects uncoalesced stores.
-        plgpu.store(buffer, value, optimized=False)
+        plgpu.store(buffer, value, optimized=False)  # type: ignore[arg-type]
     else:
         buffer[...] = value
 

@@ -1,12 +1,17 @@
 """Reshapes a pass's arrays to a kernel's buffers, calls it, and reshapes its results back."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jaxnorm._backends import xla
 from jaxnorm._backends.numba import loading
@@ -92,9 +97,30 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
         buffers.append(jax.ShapeDtypeStruct((plan.scratch_size,), jnp.complex64))
         buffers += [buffer("statistics", dtype) for dtype in jax.tree.leaves(variant.origin_dtypes)]
     operands = jax.tree.leaves(_by_field(operand, arrays, variant.input_dtypes))
-    sizes = np.array([*plan.schedule, *plan.sizes], np.int64)
-    flat = jax.ffi.ffi_call(target, buffers)(*operands, sizes=sizes)[:wanted]
+    sizes = (*plan.schedule, *plan.sizes)
+    call = _primitive(f"{request.problem.layer}_{request.direction}")
+    flat = call.bind(*operands, target=target, buffers=tuple(buffers), sizes=sizes)[:wanted]
     return _by_field(result, jax.tree.unflatten(tree, flat), xla.result_types(request, arrays))
+
+
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    """An FFI call under a name of its own, as profiles name a kernel after its primitive."""
+
+    def types(x: ShapedArray, *_: ShapedArray, buffers: tuple, **__: object) -> list[ShapedArray]:
+        whole = x.sharding.update(spec=jax.P())
+        return [x.update(b.shape, b.dtype, weak_type=False, sharding=whole) for b in buffers]
+
+    def lower(
+        context: mlir.LoweringRuleContext, *operands: Any, target: str, buffers: tuple, sizes: tuple
+    ) -> Any:
+        return jax.ffi.ffi_lowering(target)(context, *operands, sizes=np.array(sizes, np.int64))
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(types)
+    mlir.register_lowering(primitive, lower)
+    return primitive
 
 
 def _compact_shape(plan: Plan, name: str) -> tuple[int, ...] | None:

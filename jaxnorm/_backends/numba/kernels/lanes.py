@@ -72,7 +72,8 @@ def _series(degree: int) -> list[float]:
     """
     taylor = Polynomial([1 / math.factorial(power + 1) for power in range(degree + 4)])
     reach = math.log(2) / 2
-    return taylor.convert([-reach, reach], Chebyshev).cutdeg(degree).convert(kind=Polynomial).coef
+    economized = taylor.convert([-reach, reach], Chebyshev).cutdeg(degree)
+    return economized.convert(kind=Polynomial).coef.tolist()
 
 
 def _exponential(value: IRValue, sign: int, near_zero: bool = False) -> tuple[IRValue, ...]:

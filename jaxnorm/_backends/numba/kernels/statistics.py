@@ -54,9 +54,9 @@ def finalize(
 
     def widened(origin: Origin) -> Origin:
         def part(buffer: Buffer | None, value: IRValue | None, first: float) -> IRValue | None:
-            return buffer and (
-                var.constant(first) if value is None else lanes.convert(value, DOUBLE)
-            )
+            if buffer is None:
+                return None
+            return var.constant(first) if value is None else lanes.convert(value, DOUBLE)
 
         return Origin(*map(part, args.origins, origin, _FIRST_ORIGIN))
 
