@@ -19,8 +19,14 @@ def norm(style, kind, x, activation=None, residual=None, mask=None, implementati
         if style == "fused":
             return layer(activation=activation)(x, mask=mask, residual=residual)
         x = layer()(x, mask=mask)
-    x = x if residual is None else x + residual
-    return x if activation is None else getattr(jax.nn, activation)(x)
+    return written_out(x, activation, residual)
+
+
+def written_out(y, activation, residual):
+    y = y if residual is None else y + residual
+    if activation is None:
+        return y
+    return activation(y) if callable(activation) else getattr(jax.nn, activation)(y)
 
 
 class ResNet(nn.Module):

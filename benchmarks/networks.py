@@ -34,8 +34,8 @@ class Parts(nn.Module):
         return nn.Dense(width, use_bias=False, dtype=x.dtype)(x)
 
     @nn.nowrap
-    def conv(self, x, width, *window):
-        return nn.Conv(width, window, use_bias=False, dtype=x.dtype)(x)
+    def conv(self, x, width, *window, **options):
+        return nn.Conv(width, window, use_bias=False, dtype=x.dtype, **options)(x)
 
     @nn.nowrap
     def norm(self, kind, x, *fused, **options):
@@ -133,7 +133,7 @@ class Network:
 
 
 @functools.cache
-def _noise(shape: tuple[int, ...], dtype: np.dtype, std: float) -> jax.Array:
+def noise(shape: tuple[int, ...], dtype: np.dtype, std: float) -> jax.Array:
     values = np.random.default_rng(0).standard_normal(shape, "float32")
     return jax.device_put((values * np.float32(std)).astype(dtype))
 
@@ -143,13 +143,13 @@ def arguments(types: tuple) -> tuple:
 
     def variable(path, kind):
         if path[-1].key == "kernel":
-            return _noise(kind.shape, kind.dtype, math.prod(kind.shape[:-1]) ** -0.5)
+            return noise(kind.shape, kind.dtype, math.prod(kind.shape[:-1]) ** -0.5)
         return jnp.full(kind.shape, path[-1].key.endswith(("scale", "var")), kind.dtype)
 
     variables, x, _ = types
     lengths = np.linspace(0.5, 1, x.shape[0]) * x.shape[1]
     mask = jax.device_put((np.arange(x.shape[1]) < lengths[:, None])[..., None])
-    return jax.tree.map_with_path(variable, variables), _noise(x.shape, x.dtype, 1), mask
+    return jax.tree.map_with_path(variable, variables), noise(x.shape, x.dtype, 1), mask
 
 
 def _network(name, body, *shapes):

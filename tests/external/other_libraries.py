@@ -30,9 +30,15 @@ class Model(NamedTuple):
     """The calls that `fuse` should make of it."""
     large_mean: Callable
     """From x to a norm of x itself, by the same library."""
+    exact: Callable
+    """The same in NumPy."""
 
 
-def equinox(dtype):
+def _standardize(x, axes, epsilon):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
+def equinox():
     import equinox as eqx
 
     class Net(eqx.Module):
@@ -46,8 +52,8 @@ def equinox(dtype):
             return jax.vmap(rms)(jnp.cumsum(h, 1)), state
 
     def build():
-        conv = eqx.nn.Conv2d(8, 8, 3, padding=1, key=jax.random.key(0), dtype=dtype)
-        batch = eqx.nn.BatchNorm(8, "batch", mode="batch", dtype=dtype)
+        conv = eqx.nn.Conv2d(8, 8, 3, padding=1, key=jax.random.key(0))
+        batch = eqx.nn.BatchNorm(8, "batch", mode="batch")
         others = eqx.nn.GroupNorm(2, 8), eqx.nn.LayerNorm(8), eqx.nn.RMSNorm(8)
         return Net([conv, batch, *others])
 
@@ -59,11 +65,18 @@ def equinox(dtype):
         return mapped(x, state)
 
     calls = "batch_norm_add_relu group_norm_silu layer_norm rms_norm"
-    return Model(forward, parameters, (4, 8, 6, 6), calls, jax.vmap(eqx.nn.GroupNorm(2, 8)))
+    return Model(
+        forward,
+        parameters,
+        (4, 8, 6, 6),
+        calls,
+        jax.vmap(eqx.nn.GroupNorm(2, 8)),
+        lambda x: _standardize(x.reshape(4, 2, -1), -1, 1e-5).reshape(x.shape),
+    )
 
 
 def equinox_leaves_running_averages():
-    """Its default batch norm divides by averages that include this batch, which is no batch norm."""
+    """Its default batch norm divides by averages that include this batch: no batch norm."""
     import equinox as eqx
 
     layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "batch", mode="ema")
@@ -79,7 +92,7 @@ def equinox_leaves_running_averages():
     print("equinox: batch norm on running averages is left as it is")
 
 
-def haiku(dtype):
+def haiku():
     import haiku as hk
 
     def batch_norm(x):
@@ -94,26 +107,31 @@ def haiku(dtype):
 
     def pure(function):
         transformed = hk.without_apply_rng(hk.transform_with_state(function))
-        parameters, state = jax.jit(transformed.init)(jax.random.key(0), jnp.ones(IMAGES, dtype))
+        parameters, state = jax.jit(transformed.init)(jax.random.key(0), jnp.ones(IMAGES))
         return lambda parameters, x: transformed.apply(parameters, state, x), parameters
 
     alone, own = pure(batch_norm)
     calls = "batch_norm_add_relu group_norm_silu instance_norm_elementwise layer_norm rms_norm"
-    return Model(*pure(net), IMAGES, calls, lambda x: alone(own, x)[0])
+    return Model(
+        *pure(net),
+        IMAGES,
+        calls,
+        lambda x: alone(own, x)[0],
+        lambda x: _standardize(x, (0, 1, 2), 1e-5),
+    )
 
 
-def keras(dtype):
+def keras():
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
     from keras import layers
 
-    keras.config.set_dtype_policy(dtype)
     keras.utils.set_random_seed(0)
 
     def conv(x):
         return layers.Conv2D(8, 3, padding="same")(x)
 
-    x = keras.Input(IMAGES[1:], dtype=dtype)
+    x = keras.Input(IMAGES[1:])
     h = layers.ReLU()(layers.BatchNormalization()(conv(x)) + x)
     h = layers.Activation("silu")(layers.GroupNormalization(2)(conv(h)))
     h = layers.Activation("gelu")(layers.LayerNormalization()(conv(h)))
@@ -133,10 +151,11 @@ def keras(dtype):
         IMAGES,
         "batch_norm_add_relu group_norm_silu layer_norm_elementwise rms_norm",
         lambda x: run(alone, values(alone.trainable_variables), x)[0],
+        lambda x: _standardize(x, (0, 1, 2), 1e-3),
     )
 
 
-def llama(dtype, width=32, depth=2):
+def llama(width=32, depth=2):
     def rms_norm(x, weight):
         wide = x.astype(jnp.promote_types(x.dtype, "float32"))
         wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)
@@ -160,10 +179,16 @@ def llama(dtype, width=32, depth=2):
         *layers, last = parameters
         return rms_norm(jax.lax.scan(block, x, layers)[0], last)
 
-    matrices = normal(1, (depth, 7, width, width), dtype) / width**0.5
-    parameters = np.ones((depth, 2, width), dtype), matrices, np.ones(width, dtype)
-    calls = "rms_norm add_rms_norm"
-    return Model(forward, parameters, (4, 8, width), calls, lambda x: rms_norm(x, 1.0))
+    matrices = normal(1, (depth, 7, width, width), "float32") / width**0.5
+    parameters = np.ones((depth, 2, width), "float32"), matrices, np.ones(width, "float32")
+    return Model(
+        forward,
+        parameters,
+        (4, 8, width),
+        "rms_norm add_rms_norm",
+        lambda x: rms_norm(x, 1.0),
+        lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5),
+    )
 
 
 def _calls(function, *args):
@@ -186,11 +211,12 @@ def _derivatives(forward, parameters, x):
 
 
 def check(build):
-    model = build("float32")
+    model = build()
     x = normal(0, model.shape)
     parameters = jax.tree.map(lambda p: p + normal(2, p.shape) / 8, model.parameters)
     fused = jaxnorm.fuse(model.forward)
-    assert (calls := _calls(fused, parameters, x)) == set(model.calls.split()), calls
+    calls = _calls(fused, parameters, x)
+    assert calls == set(model.calls.split()), calls
 
     run = jax.jit(_derivatives, static_argnums=0)
     found, expected = (run(f, parameters, x) for f in (fused, model.forward))
@@ -200,8 +226,7 @@ def check(build):
     mismatch = max(error(a, b, max(scale, np.abs(b).max())) for a, b in pairs)
 
     shifted = x + np.float32(1e4)
-    with jax.enable_x64():
-        exact = np.asarray(jax.jit(build("float64").large_mean)(shifted.astype("float64")))
+    exact = model.exact(shifted.astype("float64"))
     before, after = (
         error(jax.jit(f)(shifted), exact)
         for f in (model.large_mean, jaxnorm.fuse(model.large_mean))
