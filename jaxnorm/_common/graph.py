@@ -54,6 +54,14 @@ class Node:
         return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
 
     @property
+    def source(self) -> "Node":
+        """The array that it is a cast or a rearrangement of, or else itself."""
+        node = self
+        while node.primitive in REARRANGEMENTS or node.primitive == "convert_element_type":
+            node = node.operands[0]
+        return node
+
+    @property
     def widens(self) -> bool:
         """Whether it is a cast that keeps every digit of a real operand, to float32 at most."""
         if self.primitive != "convert_element_type" or not self.operands[0].is_real:
@@ -100,7 +108,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.steps: list[Step] = []
         self.constants: dict[Node, Any] = {}
-        self._masks: dict[object, Node] = {}
+        self._distinct: dict[object, Node] = {}
         self.inputs = [self._add(aval) for aval in jaxpr.in_avals]
         self.outputs = self._inline(jaxpr, self.inputs, source_info_util.NameStack())
 
@@ -112,7 +120,7 @@ class Graph:
         self.constants[node := self._add(atom.aval)] = value
         if not isinstance(value, jax.Array) and getattr(value, "dtype", None) == np.bool_:
             # Each use of a NumPy mask shows as a constant of its own.
-            node = self._masks.setdefault((node.aval, np.asarray(value).tobytes()), node)
+            node = self._distinct.setdefault((node.aval, np.asarray(value).tobytes()), node)
         is_scalar = isinstance(atom, Literal) and getattr(atom.aval, "shape", None) == ()
         if is_scalar and _holds_numbers(node):
             node.number = float(np.asarray(value, node.aval.dtype))
@@ -144,10 +152,19 @@ class Graph:
             elif primitive is not primitives.remat_p:
                 return operands
             return self._inline(params["jaxpr"], operands, scope)
+        # `x - x.mean()` casts an integer x twice, and both casts have to show as one array.
+        is_cast = primitive is primitives.convert_element_type_p
+        cast = (
+            (*operands, equation.outvars[0].aval) if is_cast and not operands[0].is_real else None
+        )
+        if cast in self._distinct:
+            return [self._distinct[cast]]
         self.steps.append(step := Step(equation, operands, scope, len(self.steps)))
         step.results = tuple(
             self._add(out.aval, primitive.name, params, operands, step) for out in equation.outvars
         )
+        if cast:
+            self._distinct[cast] = step.results[0]
         for operand in operands:
             operand.uses += 1
             operand.users += step.results

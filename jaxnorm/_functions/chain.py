@@ -66,7 +66,7 @@ def _holds_only_elementwise(jaxpr: Jaxpr) -> bool:
     )
 
 
-def trace(function: Callable[[jax.Array], jax.Array], z: object) -> Graph:
+def trace(function: Callable[[jax.Array], object], z: object) -> Graph:
     """The graph of a function of one array, given the array or its type."""
     with jax.disable_jit(False):
         # A new function each time: JAX's cache would not notice a change to its globals.

@@ -5,7 +5,7 @@ takes, and so does JAX when it differentiates the rule's value for a higher orde
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jaxnorm._maths.namespace import Namespace, Operand
 from jaxnorm._maths.special import ERF_SLOPE
@@ -20,11 +20,11 @@ class Instruction(NamedTuple):
     number: float = 0.0
 
 
-Program: TypeAlias = tuple[Instruction, ...]
+type Program = tuple[Instruction, ...]
 """The last instruction gives the result."""
 
-_PullBack: TypeAlias = Callable[[Operand], Operand]
-_Rule: TypeAlias = tuple[Operand, *tuple[_PullBack | None, ...]]
+type _PullBack = Callable[[Operand], Operand]
+type _Rule = tuple[Operand, *tuple[_PullBack | None, ...]]
 """A value, and the pull-backs of those leading operands that have a derivative."""
 
 

@@ -4,11 +4,13 @@ import functools
 import re
 
 import chex
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
@@ -87,8 +89,11 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-@pytest.mark.parametrize("library", [nn, jaxnorm], ids=["flax", "jaxnorm"])
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("library", "masked"),
+    [(nn, False), (nn, True), (jaxnorm, True)],
+    ids=["flax", "masked", "ours"],
+)
 def test_a_layer_takes_in_the_add_and_the_activation(kind, library, masked, on_cpu):
     name, options = LAYERS[kind]
     mask = normal(3, X.shape) > -1 if masked else None
@@ -136,6 +141,11 @@ def _halved_gradient(z):
 _halved_gradient.defvjp(lambda z: (jnp.tanh(z), None), lambda _, dy: (dy / 2,))
 _ours = jaxnorm.layer_norm
 
+
+def _prelu(z, slope):
+    return jnp.where(z >= 0, z, slope * z)
+
+
 NEIGHBOURS = {
     "add before": (functools.partial(_pre_norm, norm), "add_layer_norm"),
     "add before ours": (functools.partial(_pre_norm, _ours), "add_layer_norm"),
@@ -143,6 +153,11 @@ NEIGHBOURS = {
     "a slope": (lambda x, w: jax.nn.leaky_relu(norm(x, w), 0.3), "layer_norm_leaky_relu"),
     "recomputed": (lambda x, w: jnp.sin(norm(x, w)), "layer_norm"),
     "a rule of its own": (lambda x, w: _halved_gradient(norm(x, w)), "layer_norm"),
+    "a learned slope": (lambda x, w: _prelu(norm(x), w), "layer_norm"),
+    "a gate from its own mean": (
+        lambda x, w: (y := nn.relu(norm(x))) * y.mean((0, 1)),
+        "layer_norm_relu",
+    ),
     "used twice": (lambda x, w: (y := norm(x, w), nn.relu(y)), "layer_norm"),
     "two branches": (
         lambda x, w: nn.relu(norm(x, w) + norm(x * x, w, (0, 1))),
@@ -176,6 +191,38 @@ NEIGHBOURS = {
 def test_neighbours(case, on_cpu):
     function, calls = NEIGHBOURS[case]
     check(function, (X, W), calls)
+
+
+ACTIVATIONS = {
+    "hard_swish": lambda z, _: jax.nn.hard_swish(z),
+    "mish": lambda z, _: jax.nn.mish(z),
+    "exact gelu": lambda z, _: jax.nn.gelu(z, approximate=False),
+    "squared relu": lambda z, _: jax.nn.relu(z) ** 2,
+    "sine of a relu": lambda z, _: jnp.sin(jax.nn.relu(z)),
+    "prelu": _prelu,
+    "snake": lambda z, w: z + jnp.sin(w * z) ** 2 / w,
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_any_activation_keeps_only_x(name):
+    fused = jaxnorm.fuse(lambda x, w: ACTIVATIONS[name](norm(x, w), w))
+    x, w = normal(0, (64, 256)), normal(1, (256,))
+    saved = jax.eval_shape(lambda x, w: jax.vjp(fused, x, w)[1], x, w)
+    assert sum(leaf.size for leaf in jax.tree.leaves(saved)) < 1.1 * x.size
+
+
+def test_integer_pixels_are_standardized():
+    x = np.random.default_rng(0).integers(0, 256, (4, 64), "uint8")
+    fused = jaxnorm.fuse(lambda x: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True))
+    assert report(fused, x)[0] == {"layer_norm"}
+    assert_close(jax.jit(fused)(x), scipy.stats.zscore(x.astype("float64"), -1))
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        kind = jax.eval_shape(jaxnorm.fuse(jax.checkpoint(norm)), X)
+    assert kind.shape == X.shape
 
 
 def _block(x, w):
@@ -354,8 +401,8 @@ LEFT = {
 def test_with_no_norm_it_warns_and_changes_nothing(reason):
     function = LEFT[reason]
     with pytest.warns(UserWarning, match=f"fuse: no norm was found.*{reason}") as warned:
-        found = jax.jit(jaxnorm.fuse(function)).lower(X)
-    assert len(warned) == 1
+        found = jax.jit(lambda x: jaxnorm.fuse(function)(x)).lower(X)
+    assert [warning.filename for warning in warned] == [__file__]
     np.testing.assert_array_equal(found.compile()(X), jax.jit(function)(X))
 
 
@@ -394,6 +441,12 @@ def test_mistakes():
         jaxnorm.fuse(X)
     with pytest.raises(ValueError, match=r"fuse: implementation.*'triton'"):
         jaxnorm.fuse(norm, implementation="triton")
+
+
+def test_an_nnx_module_that_is_not_carried_is_named_as_the_cause(nnx):
+    model = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    with pytest.raises(flax.errors.TraceContextError, match=r"Use jaxnorm\.nnx\.fuse"):
+        jaxnorm.fuse(model)(X)
 
 
 @pytest.mark.parametrize("target", ["function", "module", "method", "under jit and grad"])

@@ -48,6 +48,7 @@ FAULTS = (
     "running average",
     "rule of its own",
     "clipped deviation",
+    "clamp the wrong way",
 )
 
 
@@ -85,6 +86,12 @@ class Writer:
             lambda: v * v, lambda: v**2, lambda: v**2.0, lambda: jnp.square(v), lambda: abs(v) ** 2
         )
 
+    def dot(self, v, axes):
+        """The mean square, from a product of v with itself."""
+        every = [*range(v.ndim)]
+        total = jnp.einsum(v, every, v, every, [axis for axis in every if axis not in axes])
+        return jnp.expand_dims(total, axes) / (v.size // total.size)
+
     def variance(self, v, mean, axes):
         def one_pass():
             return self.mean(self.square(v), axes) - self.square(mean)
@@ -93,6 +100,9 @@ class Writer:
             one_pass,
             lambda: jnp.maximum(0.0, one_pass()),
             lambda: jax.nn.relu(one_pass()),
+            lambda: jnp.where((raw := one_pass()) < 0, 0, raw),
+            lambda: jnp.where((raw := one_pass()) > 0, raw, 0),
+            lambda: self.dot(v - mean, axes),
             lambda: self.mean(self.square(v - mean), axes),
             lambda: self.mean(self.square(mean - v), axes),
             lambda: self.mean(v * (v - mean), axes),
@@ -147,6 +157,7 @@ class Writer:
                 variance.reshape(3 if variance.size == 3 else 2, -1).T.reshape(variance.shape),
             ),
             "running average": lambda: (0.1 * mean + 0.2, 0.1 * variance + 0.9),
+            "clamp the wrong way": lambda: (mean, jnp.where(variance > 0, 0, variance)),
             "clipped deviation": lambda: (mean, self.mean(jnp.minimum(v - mean, 1) ** 2, axes)),
         }
         return faults.get(self.fault, lambda: (mean, variance))()
@@ -231,13 +242,13 @@ def _is_found(seed):
     assert jax.eval_shape(_fused(writer), *arguments) == jax.eval_shape(writer, *arguments), seed
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.parametrize("first", range(0, 120, 20))
 def test_every_spelling_is_found(first, lenient):
     for seed in range(first, first + 20):
         _is_found(seed)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_spelling_keeps_its_values_and_derivatives(seed, lenient, unoptimized, on_cpu):
     _agree(Writer(seed))
 

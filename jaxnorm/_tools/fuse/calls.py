@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jaxnorm._common.graph import Node
 from jaxnorm._functions import call
@@ -20,7 +21,7 @@ def operands(fusion: Fusion) -> list[Node]:
     nodes += fusion.addends or [norm.x]
     nodes += [fusion.residual] if fusion.residual else []
     for node in fusion.recomputed:
-        nodes += (operand for operand in node.operands if operand.number is not None)
+        nodes += (n for n in node.operands if n is not fusion.z and n not in fusion.recomputed)
     return nodes
 
 
@@ -35,7 +36,7 @@ def run(
     if addend:
         arrays["pre_residual"] = addend[0]
     if fusion.residual:
-        arrays["residual"] = views.reshape(jax.numpy.asarray(values[fusion.residual]), norm.shape)
+        arrays["residual"] = views.reshape(jnp.asarray(values[fusion.residual]), norm.shape)
 
     geometry = norm.geometry._replace(layer=_label(fusion))
     if wanted and not norm.is_ours:

@@ -1,10 +1,12 @@
 """`fuse` itself: traces a function, and runs what the rewriter makes of it."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +16,12 @@ from jaxnorm._functions import marks
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse.rewrite import Findings, Rewriter
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, flax.__file__))
+_TRACED = object()
+"""Stands for a result that the jaxpr computes."""
 
 
-def fuse(
+def fuse[**Arguments, Result](
     function: Callable[Arguments, Result], *, implementation: Implementation | None = None
 ) -> Callable[Arguments, Result]:
     """The same function, with every norm in it run as jaxnorm's and fused with its neighbours.
@@ -74,7 +77,7 @@ def _on_device(argument: object) -> object:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_data(leaf) else leaf, argument)
 
 
-def run(
+def run[Result](
     rewriter: Rewriter, function: Callable[..., Result], /, *args: Any, **kwargs: Any
 ) -> Result:
     """The function's arrays are constants of its trace, and results that are no arrays pass by."""
@@ -84,12 +87,20 @@ def run(
     function = functools.partial(function, *map(_on_device, args), **named)
 
     def traced() -> list[jax.Array]:
-        leaves[:], tree = jax.tree.flatten(function())
+        found, tree = jax.tree.flatten(function())
         trees.append(tree)
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+        leaves.extend(_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in found)
+        return [leaf for leaf in found if isinstance(leaf, jax.core.Tracer)]
 
-    with marks.marking(True), jax.disable_jit(False):
-        jaxpr = jax.make_jaxpr(traced)()
+    try:
+        with marks.marking(True), jax.disable_jit(False):
+            jaxpr = jax.make_jaxpr(traced)()
+    except flax.errors.TraceContextError as error:
+        error.add_note(
+            "fuse: the function changes an NNX module. Use jaxnorm.nnx.fuse, and pass the module "
+            "as an argument rather than in a closure or a partial."
+        )
+        raise
     results = iter(rewriter.run(jaxpr, (), findings := Findings()))
     omissions.report(findings.omissions)
     if not findings.norms:
@@ -97,8 +108,7 @@ def run(
         warnings.warn(
             f"fuse: no norm was found.{left} Wrap the forward function rather than its gradient, "
             "as in jax.grad(jaxnorm.fuse(loss)).",
-            stacklevel=3,
+            skip_file_prefixes=_LIBRARIES,
         )
-    return jax.tree.unflatten(
-        trees[0], [next(results) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
-    )
+    filled = [next(results) if leaf is _TRACED else leaf for leaf in leaves]
+    return jax.tree.unflatten(trees[0], filled)

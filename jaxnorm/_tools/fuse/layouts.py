@@ -13,7 +13,7 @@ Runs are merged wherever they can be, so equal views have equal layouts.
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jaxnorm._common.checks import Shape
 from jaxnorm._common.graph import Node
@@ -29,7 +29,7 @@ class Run(NamedTuple):
     """In the source's flat index. It is 0 where the view repeats an element."""
 
 
-Layout: TypeAlias = tuple[Run, ...]
+type Layout = tuple[Run, ...]
 
 
 def merge(runs: Iterable[Run]) -> Layout:

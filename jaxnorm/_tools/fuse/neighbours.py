@@ -72,37 +72,54 @@ def _take_residual(fusion: Fusion, taken: set[Node]) -> None:
 
 
 def _take_activation(fusion: Fusion) -> list[Omission]:
-    nodes = _chain(fusion.z)
-    ends = _ends(fusion.z, nodes)
+    """Takes the longest chain that a kernel can run, unless the rest of it would save arrays."""
+    z, what = fusion.z, f"activation after {fusion.norm.geometry.layer}"
+    nodes = _chain(z)
+    ends = _ends(z, nodes)
     for end in reversed(ends):
-        activation = chain.read(fusion.z, end)
-        if activation is not None:
+        if (activation := chain.read(z, end)) is not None:
             # A program of the input alone is only casts.
             fusion.activation = None if len(activation.program) == 1 else activation
             fusion.end = end
-            return []
-    if ends:
-        fusion.end = ends[-1]
+            break
+    rest = [node for node in nodes if node.index > fusion.end.index and _bends(node)]
+    if rest and ends and rest[0].index <= ends[-1].index:
+        fusion.activation, fusion.end = None, ends[-1]
         fusion.recomputed = tuple(node for node in nodes if node.index <= fusion.end.index)
         reason = "the kernels cannot run it, so the backward pass recomputes it from x"
-    elif any(
-        node.is_real and node.primitive not in ("convert_element_type", "square") for node in nodes
-    ):
-        reason = "its input is also used elsewhere"
-    else:
-        return []
-    return [omission(f"activation after {fusion.norm.geometry.layer}", fusion.z, reason)]
+        return [omission(what, z, reason)]
+    # A square is more likely a part of the next norm or of a loss.
+    if fusion.end is z and any(node.is_real and node.primitive != "square" for node in rest):
+        return [omission(what, z, "its input is also used elsewhere")]
+    return []
+
+
+def _bends(node: Node) -> bool:
+    """Whether it is more than a cast, a sum or a product with a parameter."""
+    if node.primitive in ("mul", "div"):
+        varying = [each for each in node.operands if not _is_parameter(each, node)]
+        return len(varying) > 1 or (node.primitive == "div" and varying == [node.operands[1]])
+    return node.primitive not in ("add", "convert_element_type", "copy", "neg", "sub")
+
+
+def _is_parameter(node: Node, z: Node) -> bool:
+    """Whether it is a number, or one for each feature, as the slope of a PReLU."""
+    if node.number is not None:
+        return True
+    own, whole = (sum(size != 1 for size in each.aval.shape) for each in (node.source, z))
+    return node.source.is_real and own <= 1 and own < whole
 
 
 def _chain(z: Node) -> list[Node]:
-    """The nodes that are element-wise functions of z and of numbers, in order."""
+    """The nodes that are element-wise functions of z and of parameters, in order."""
     found, waiting = {z: None}, [(z.index, z)]
     seen = {z}
     while waiting:
         _, node = heapq.heappop(waiting)
-        operands_fit = all(each in found or each.number is not None for each in node.operands)
         if node is z or (
-            operands_fit and chain.is_elementwise(node) and node.aval.shape == z.aval.shape
+            chain.is_elementwise(node)
+            and node.aval.shape == z.aval.shape
+            and all(each in found or _is_parameter(each, z) for each in node.operands)
         ):
             found[node] = None
             for user in set(node.users) - seen:

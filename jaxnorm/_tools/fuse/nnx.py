@@ -10,13 +10,12 @@ from flax.nnx.transforms.general import merge_inputs, split_inputs
 
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse import core
-from jaxnorm._tools.fuse.core import Arguments, Result
 from jaxnorm._tools.fuse.rewrite import Rewriter
 
 _TAG = "jaxnorm.fuse"
 
 
-def fuse(
+def fuse[**Arguments, Result](
     function: Callable[Arguments, Result], *, implementation: Implementation | None = None
 ) -> Callable[Arguments, Result]:
     """`jaxnorm.fuse` for a function that takes NNX modules, or for a module or its method.

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from jaxnorm._tools.fuse import layouts, views
 from jaxnorm._tools.fuse.polynomials import Atom, Polynomial
 from jaxnorm._tools.fuse.recognition import Form, Found, Statistic
 
-Arrays: TypeAlias = Mapping[Node, jax.Array]
+type Arrays = Mapping[Node, jax.Array]
 
 
 @dataclasses.dataclass
@@ -87,7 +86,8 @@ def from_mark(step: Step, mark: Mark) -> Norm | None:
 
 
 def _with_trees(level: Level, mark: Mark) -> tuple[Level, Arguments, Results]:
-    return level, *jax.tree.unflatten(mark.tree, level.axes)
+    arguments, results = jax.tree.unflatten(mark.tree, level.axes)
+    return level, arguments, results
 
 
 def from_found(found: Found) -> Norm:

@@ -10,7 +10,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,9 +75,9 @@ class Atom(NamedTuple):
         return isinstance(self.symbol, Node) and self.symbol.aval.dtype == np.bool_
 
 
-Monomial: TypeAlias = frozenset[tuple[Atom, int]]
+type Monomial = frozenset[tuple[Atom, int]]
 """Atoms with their exponents."""
-Polynomial: TypeAlias = dict[Monomial, Fraction]
+type Polynomial = dict[Monomial, Fraction]
 
 
 def constant(number: float | Fraction) -> Polynomial:

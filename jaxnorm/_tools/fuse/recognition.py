@@ -12,8 +12,9 @@ from jaxnorm._functions import chain
 from jaxnorm._tools.fuse import layouts, polynomials
 from jaxnorm._tools.fuse.layouts import Inexpressible, Layout, Run
 from jaxnorm._tools.fuse.polynomials import Atom, Mean, Polynomial, Root, X
-from jaxnorm._tools.fuse.values import Values
+from jaxnorm._tools.fuse.values import Values, summed_axes
 
+_SUMS = ("dot_general", "reduce_sum")
 _SMALL_SHARE = 16
 """Parameters may grow to this part of x. Larger ones cost more in a kernel than they save."""
 
@@ -63,7 +64,9 @@ def find(graph: Graph) -> tuple[list[Found], dict[Node, str]]:
     found, tried, explained = [], set(), set()
     reasons = {node: _default_reason(node) for node in graph.nodes if _looks_like_a_root(node)}
     for node in graph.nodes:
-        if node.primitive != "reduce_sum" or not is_readable(node):
+        if node.primitive not in _SUMS or not _is_readable(node):
+            continue
+        if node.primitive == "dot_general" and summed_axes(node) is None:
             continue
         for x in _candidates(node.operands[0]):
             if node in explained or x in tried:
@@ -83,7 +86,7 @@ def find(graph: Graph) -> tuple[list[Found], dict[Node, str]]:
     return found, {node: reason for node, reason in reasons.items() if node not in explained}
 
 
-def is_readable(node: Node) -> bool:
+def _is_readable(node: Node) -> bool:
     """Whether it has a known size, and is no part of a derivative that was taken already."""
     return _has_known_size(node) and not _is_differentiated(node)
 
@@ -108,9 +111,7 @@ def _default_reason(root: Node) -> str:
         return "it is differentiated already"
     if not _has_known_size(root):
         return "its shape is empty or symbolic"
-    return (
-        "it is not known to be a statistic of x. Given ones, as running averages, are left to XLA"
-    )
+    return "it is no statistic of a real x. Given ones, such as running averages, are left to XLA"
 
 
 def _candidates(node: Node) -> Iterator[Node]:
@@ -125,18 +126,12 @@ def _candidates(node: Node) -> Iterator[Node]:
             arrays = arrays[1:]
         elif node.primitive == "mul":
             # A square's operands come from one array, and a mask is no candidate.
-            arrays = [max(arrays, key=lambda array: _source(array).is_real, default=node)]
+            arrays = [max(arrays, key=lambda array: array.source.is_real, default=node)]
         elif not (is_view or node.primitive in ("abs", "convert_element_type", "div", "transpose")):
             arrays = arrays if chain.constant_exponent(node) == 2 else []
         if len(arrays) != 1 or arrays[0] is node or arrays[0].aval.size != node.aval.size:
             return
         node = arrays[0]
-
-
-def _source(node: Node) -> Node:
-    while node.primitive in REARRANGEMENTS or node.primitive == "convert_element_type":
-        node = node.operands[0]
-    return node
 
 
 def _ancestors(node: Node, known: dict[Node, Polynomial]) -> set[Node]:

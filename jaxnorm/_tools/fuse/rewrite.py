@@ -198,6 +198,7 @@ def _is_light_call(equation: JaxprEqn) -> bool:
     options = ("in_layouts", "out_layouts", "donated_invars", "compiler_options_kvs")
     return not any(any(params[name]) for name in options) and all(
         inner.primitive.name in _LIGHT
+        or (inner.primitive.name == "dot_general" and inner.invars[0] is inner.invars[1])
         or inner.primitive.name in CUSTOM_RULES
         or _is_light_call(inner)
         for inner in params["jaxpr"].eqns

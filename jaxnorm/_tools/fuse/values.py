@@ -1,5 +1,6 @@
 """Works out, for one array x, what the nodes after it are in terms of x and its statistics."""
 
+import contextlib
 import heapq
 import math
 from fractions import Fraction
@@ -91,6 +92,9 @@ class Values:
                 return polynomials.multiply(self._operand(node, 0), inverse)
             case name if name == "reduce_sum" or (name in DEVICE_SUMS and len(node.operands) == 1):
                 return _sum(self._value(node.operands[0]), node, node.operands[0].aval.shape)
+            case "dot_general" if (axes := summed_axes(node)) is not None:
+                product = polynomials.multiply(*map(self._value, node.operands))
+                return polynomials.total(product, node.operands[0].aval.shape, axes)
             case "max" | "abs" | "custom_jvp_call":
                 return self._clamp(node)
             case "select_n" if len(node.operands) == 3:
@@ -121,21 +125,42 @@ class Values:
         is_only_squared = node.uses == 1 and [*map(chain.constant_exponent, node.users)] == [2]
         if node.primitive == "abs" and is_only_squared:
             return value  # Wrong in sign, which its one user squares away.
-        if polynomials.as_root(value)[1].traced_epsilon is not None:
-            raise Inexpressible
         if node.primitive == "custom_jvp_call":
             activation = chain.read(node.operands[0], node)
             if activation is None or activation.name != "relu":
                 raise Inexpressible
-        return value
+        return _not_negative(value)
 
     def _select(self, node: Node) -> Polynomial:
-        condition, other, _ = node.operands
+        condition, other, chosen = node.operands
         if condition.number is not None:
             return self._operand(node, 1 + int(condition.number))
+        if condition.primitive in ("ge", "gt", "le", "lt") and 0 in (other.number, chosen.number):
+            kept = 2 if other.number == 0 else 1
+            compared = condition.operands[:: 1 if condition.primitive in ("ge", "gt") else -1]
+            larger, smaller = compared[:: 1 if kept == 2 else -1]
+            if larger is node.operands[kept] and smaller.number == 0 and larger in self.known:
+                with contextlib.suppress(Inexpressible):
+                    return _not_negative(self._operand(node, kept))
         if other.number != 0 or condition.aval.dtype != np.bool_:
             raise Inexpressible
         return polynomials.multiply(self._operand(node, 0), self._operand(node, 2))
+
+
+def summed_axes(product: Node) -> tuple[int, ...] | None:
+    """Those of a `dot_general`, if it only multiplies element by element and sums."""
+    (summed, other_summed), (kept, other_kept) = product.params["dimension_numbers"]
+    left, right = (operand.aval.shape for operand in product.operands)
+    rest = [axis for axis in range(len(left)) if axis not in summed]
+    is_aligned = left == right and [*summed] == [*other_summed] and [*kept] == [*other_kept] == rest
+    return tuple(summed) if is_aligned else None
+
+
+def _not_negative(value: Polynomial) -> Polynomial:
+    """The value, if it is a variance or a mean square, with any constant epsilon."""
+    if polynomials.as_root(value)[1].traced_epsilon is not None:
+        raise Inexpressible
+    return value
 
 
 def _unknown(node: Node) -> Polynomial:
@@ -210,6 +235,6 @@ def _snap(value: Polynomial, node: Node) -> Polynomial:
         return value
     rounding = 2.0 ** (-52 if node.aval.dtype.itemsize > 4 else -23)
     return {
-        monomial: Fraction(round(c)) if abs(abs(c) - 1) <= rounding else c
+        monomial: Fraction(round(c)) if math.isclose(abs(c), 1, rel_tol=0, abs_tol=rounding) else c
         for monomial, c in value.items()
     }
