@@ -180,6 +180,7 @@ NEIGHBOURS = {
     "no epsilon": (lambda x, w: x / jnp.linalg.norm(x, axis=-1, keepdims=True) * w, "rms_norm"),
     "standardize": (lambda x, w: jax.nn.standardize(x) * w, "layer_norm"),
     "fused twice": (jaxnorm.fuse(lambda x, w: nn.relu(norm(x, w))), "layer_norm_relu"),
+    "ours in a jit": (lambda x, w: nn.relu(jax.jit(_ours)(x, w)), "layer_norm_relu"),
     "ours with moments": (
         lambda x, w: (nn.relu((out := jaxnorm.batch_norm(x, w))[0]), out[1]),
         "batch_norm_relu",

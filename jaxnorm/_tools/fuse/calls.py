@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxnorm._common import checks
 from jaxnorm._common.graph import Node
 from jaxnorm._functions import call
 from jaxnorm._functions.call import Arguments, Results
@@ -46,7 +47,7 @@ def run(
         activation=fusion.activation or norm.options.activation,
         unfused=False,
         dtype=returned.aval.dtype,
-        implementation=norm.options.implementation or implementation,
+        implementation=norm.options.implementation or checks.implementation(implementation),
     )
 
     def compute(arrays: dict[str, jax.Array]) -> Results:
@@ -91,7 +92,9 @@ def measure(
     if norm.mask:
         arrays["mask"] = norm.mask(values)
     geometry = norm.geometry._replace(layer="moments", outputs=("moments",))
-    options = norm.options._replace(full_range=True, implementation=implementation)
+    options = norm.options._replace(
+        full_range=True, implementation=checks.implementation(implementation)
+    )
     results = call.run(geometry, options, Arguments(arrays, 1.0))
     return {node: views.like(norm.others[node](results), node.aval) for node in wanted}
 

@@ -200,6 +200,7 @@ def _is_light_call(equation: JaxprEqn) -> bool:
         inner.primitive.name in _LIGHT
         or (inner.primitive.name == "dot_general" and inner.invars[0] is inner.invars[1])
         or inner.primitive.name in CUSTOM_RULES
+        or marks.find(inner)
         or _is_light_call(inner)
         for inner in params["jaxpr"].eqns
     )
