@@ -120,6 +120,9 @@ def make(request: Pass, arrays: Arrays) -> Plan | None:
         and sizes.width >= 4 * SEGMENT
     )
     if isinstance(sizes, Columns):
+        if arrays.residual is not None:
+            # Two results are then written at once, and a core can gather few partial cache lines.
+            sizes = sizes._replace(apply_rows=min(sizes.apply_rows, _STRIP_ROWS // 2))
         scratch = MOST_SUMS * work_items * sizes.chunks * sizes.width
         work_items, chunks = work_items * sizes.tiles, sizes.chunks
     elif splits_rows:
