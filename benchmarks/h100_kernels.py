@@ -1,6 +1,6 @@
 """Compiles the Mosaic kernels for an H100, and reports what the assembler made of them.
 
-It has the same needs as `benchmarks.h100`, and jax 0.11.2 or later.
+It has the same needs as `benchmarks.h100`.
 """
 
 import collections

@@ -5,8 +5,8 @@ leaves XLA with about ten sums over x. Here the sums go back to the kernels. A f
 differentiated by the first-order rules again. A backward pass is written as element-wise steps and
 two linear maps, each the transpose of the other:
 
-    sums(g)              = sum(g), sum(g * xhat)
-    spread(offset, slope) = offset + slope * xhat
+    sums(g)               = sum(g), sum(g * xhat)
+    affine(offset, slope) = offset + slope * xhat
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ def _sums(problem: Problem, arrays: Arrays, g: jax.Array) -> Sums:
     return sums
 
 
-def _spread(problem: Problem, arrays: Arrays, coefficients: DxCoefficients) -> jax.Array | None:
+def _affine(problem: Problem, arrays: Arrays, coefficients: DxCoefficients) -> jax.Array | None:
     offset, slope = coefficients
     if slope is None:
         return offset
@@ -80,7 +80,7 @@ def _backward_in_steps(request: Pass, arrays: Arrays) -> Arrays:
         # With one factor for the scale and rstd, a transpose takes one sum over x for both.
         factor = formulas.times(wide.statistics.rstd, wide.scale)
         direct = plus(_product(pulled.dz, factor), wide.d_x_plus_residual)
-        dx = plus(plus(direct, _spread(problem, arrays, coefficients)), jnp.zeros_like(wide.x))
+        dx = plus(plus(direct, _affine(problem, arrays, coefficients)), jnp.zeros_like(wide.x))
         results = results._replace(dx=dx.astype(arrays.x.dtype))
     return request.select(results._replace(sums=sums))
 
@@ -113,7 +113,7 @@ def _linear_jvp(request: Pass, arrays: Arrays, results: Arrays, tangents: Arrays
         coefficients = map(
             plus, (tangents.bias, tangents.scale), (_product(slope, a), _product(slope, b))
         )
-        y = plus(_product(slope, direct), _spread(problem, arrays, DxCoefficients(*coefficients)))
+        y = plus(_product(slope, direct), _affine(problem, arrays, DxCoefficients(*coefficients)))
         return Arrays(y=plus(y, jnp.zeros_like(results.y)))
     through_x = plus(*map(_product, results.sums, (a, b)))
     if direct is not None:
@@ -126,7 +126,7 @@ def _linear_transpose(request: Pass, arrays: Arrays, cotangents: Arrays) -> Arra
     if cotangents.sums is None:
         first, second = _sums(request.problem, arrays, cotangents.y)
         return Arrays(bias=first, scale=second)
-    dy = _spread(request.problem, arrays, DxCoefficients(*cotangents.sums))
+    dy = _affine(request.problem, arrays, DxCoefficients(*cotangents.sums))
     return Arrays(dy=plus(dy, jnp.zeros_like(arrays.x, request.problem.compute_dtype)))
 
 
