@@ -1,42 +1,29 @@
-"""Settings for the examples in docstrings and docs, and for tests of optional libraries."""
+"""Settings for the examples in docstrings and docs, and for tests that need PyTorch."""
 
-import contextlib
-import importlib
 import inspect
 import re
 
 import jax.numpy as jnp
 import pytest
 
-# PyTorch is optional, and Flax 0.12.12's own NNX does not import on JAX 0.12.2.
-_UNAVAILABLE = ImportError, AttributeError
-_MENTIONS = {"torch": r'import .*\btorch\b|importorskip\("torch"', "flax.nnx": "nnx"}
 
-collect_ignore_glob = ["jaxnorm/_nnx", "jaxnorm/*nnx.py"]
-with contextlib.suppress(*_UNAVAILABLE):
-    importlib.import_module("flax.nnx")
-    collect_ignore_glob.clear()
-
-
-def _needs(item, module):
+def _needs_torch(item):
     if isinstance(item, pytest.DoctestItem):
         source = "".join(example.source for example in item.dtest.examples)
-    elif module in vars(item.module):
+    elif "torch" in vars(item.module):
         return True
     else:
         source = inspect.getsource(item.function)
-    return re.search(_MENTIONS[module], source) is not None
+    return re.search(r'import .*\btorch\b|importorskip\("torch"', source) is not None
 
 
 def pytest_itemcollected(item):
-    if _needs(item, "torch"):
+    if _needs_torch(item):
         item.add_marker("torch")
 
 
 @pytest.fixture(autouse=True)
 def _usual_imports(doctest_namespace, request):
     doctest_namespace["jnp"] = jnp
-    if isinstance(request.node, pytest.DoctestItem):
-        for module in _MENTIONS:
-            if _needs(request.node, module):
-                pytest.importorskip(module, exc_type=_UNAVAILABLE)
+    if isinstance(request.node, pytest.DoctestItem) and _needs_torch(request.node):
+        pytest.importorskip("torch")

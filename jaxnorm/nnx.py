@@ -2,17 +2,6 @@
 
 import sys
 
-import jax
-
-try:
-    import flax.nnx  # noqa: F401
-except (ImportError, AttributeError) as error:
-    raise ImportError(
-        f"jaxnorm.nnx needs Flax's NNX, which fails to import with jax {jax.__version__}. Install "
-        "jaxnorm with its nnx extra, jaxnorm[nnx], which picks a jax that NNX supports. In a "
-        'clone: pip install ".[nnx]". The linen layers and the functions work without it.'
-    ) from error
-
 from jaxnorm._nnx.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
 from jaxnorm._nnx.convert import convert
 from jaxnorm._nnx.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm

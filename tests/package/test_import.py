@@ -2,9 +2,6 @@
 
 import re
 import sys
-import tomllib
-
-import pytest
 
 import jaxnorm
 from tests.helpers.support import ROOT, run_python
@@ -34,25 +31,6 @@ def test_importing_adds_no_library_to_those_of_linen():
     assert [name for name in added if name.startswith(ON_DEMAND)] == []
     modules = {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in FILES}
     assert set(ON_DEMAND) <= modules
-
-
-@pytest.mark.parametrize("statement", ["import jaxnorm.nnx", "jaxnorm.nnx"])
-def test_a_failed_import_of_nnx_names_the_extra(statement):
-    code = f"""
-        import sys, jaxnorm
-        sys.modules["flax.nnx"] = None
-        try:
-            {statement}
-        except ImportError as error:
-            print(error)
-    """
-    assert "jaxnorm[nnx]" in run_python(code)
-
-
-def test_only_the_nnx_extra_caps_jax():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    assert not any("<" in requirement for requirement in project["dependencies"])
-    assert project["optional-dependencies"]["nnx"][0].startswith("jax<")
 
 
 def test_the_version_is_the_changelogs_latest():
