@@ -178,6 +178,12 @@ NEIGHBOURS = {
         "rms_norm",
     ),
     "no epsilon": (lambda x, w: x / jnp.linalg.norm(x, axis=-1, keepdims=True) * w, "rms_norm"),
+    "a mask in jnp.var": (
+        lambda x, w: (
+            (x - x.mean(1, keepdims=True, where=X > -1)) / x.std(1, keepdims=True, where=X > -1) * w
+        ),
+        "instance_norm",
+    ),
     "standardize": (lambda x, w: jax.nn.standardize(x) * w, "layer_norm"),
     "fused twice": (jaxnorm.fuse(lambda x, w: nn.relu(norm(x, w))), "layer_norm_relu"),
     "ours in a jit": (lambda x, w: nn.relu(jax.jit(_ours)(x, w)), "layer_norm_relu"),

@@ -132,16 +132,15 @@ class Values:
         return _not_negative(value)
 
     def _select(self, node: Node) -> Polynomial:
-        condition, other, chosen = node.operands
+        condition, other, _ = node.operands
         if condition.number is not None:
             return self._operand(node, 1 + int(condition.number))
-        if condition.primitive in ("ge", "gt", "le", "lt") and 0 in (other.number, chosen.number):
-            kept = 2 if other.number == 0 else 1
-            compared = condition.operands[:: 1 if condition.primitive in ("ge", "gt") else -1]
-            larger, smaller = compared[:: 1 if kept == 2 else -1]
-            if larger is node.operands[kept] and smaller.number == 0 and larger in self.known:
-                with contextlib.suppress(Inexpressible):
-                    return _not_negative(self._operand(node, kept))
+        if (kept := _clamped_operand(node)) and node.operands[kept] in self.known:
+            with contextlib.suppress(Inexpressible):
+                return _not_negative(self._operand(node, kept))
+        # `jnp.var` gives NaN where a mask leaves no member. There our contract applies instead.
+        if other.number is not None and math.isnan(other.number) and _is_any_member(condition):
+            return self._operand(node, 2)
         if other.number != 0 or condition.aval.dtype != np.bool_:
             raise Inexpressible
         return polynomials.multiply(self._operand(node, 0), self._operand(node, 2))
@@ -156,6 +155,25 @@ def summed_axes(product: Node) -> tuple[int, ...] | None:
     return tuple(summed) if is_aligned else None
 
 
+def _clamped_operand(select: Node) -> int | None:
+    """The position of v, if the node is `where(v > 0, v, 0)` in any of its orders."""
+    condition, other, chosen = select.operands
+    if condition.primitive not in ("ge", "gt", "le", "lt"):
+        return None
+    larger, smaller = condition.operands[:: 1 if condition.primitive in ("ge", "gt") else -1]
+    if larger is chosen and smaller.number == other.number == 0:
+        return 2
+    return 1 if smaller is other and larger.number == chosen.number == 0 else None
+
+
+def _is_any_member(condition: Node) -> bool:
+    """Whether it tests that a mask's count is positive."""
+    if condition.primitive != "gt" or condition.operands[1].number != 0:
+        return False
+    found = polynomials.atoms(_unknown(condition.operands[0]))
+    return bool(found) and all(isinstance(atom.symbol, polynomials.Count) for atom in found)
+
+
 def _not_negative(value: Polynomial) -> Polynomial:
     """The value, if it is a variance or a mean square, with any constant epsilon."""
     if polynomials.as_root(value)[1].traced_epsilon is not None:
@@ -168,7 +186,8 @@ def _unknown(node: Node) -> Polynomial:
     if node.number is not None:
         return polynomials.constant(node.number)
     try:
-        if node.primitive in REARRANGEMENTS or node.widens:
+        subtracts_nothing = node.primitive == "sub" and node.operands[1].number == 0
+        if node.primitive in REARRANGEMENTS or node.widens or subtracts_nothing:
             return _carry(_unknown(node.operands[0]), node.operands[0], node)
         if node.primitive in ("convert_element_type", "reduce_sum") and _counts_exactly(node):
             value = _unknown(node.operands[0])
