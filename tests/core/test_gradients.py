@@ -10,7 +10,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxnorm
-from tests.helpers.support import assert_close, normal
+from tests.helpers.support import assert_close, in_float64, normal, textbook
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -109,6 +109,33 @@ def test_gradient_of_the_mean_or_the_variance_alone(implementation):
 def test_hessian_of_the_variance_at_constant_data(implementation):
     hessian = jax.hessian(lambda x: jaxnorm.moments(x, 0, implementation=implementation).var)
     assert_close(hessian(jnp.full(4, 7.0)), (np.eye(4) - 0.25) / 2)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["batch", "layer"])
+@pytest.mark.parametrize(("mean", "std"), [(1e4, 1.0), (0.0, 1e15)])
+def test_forward_mode_and_second_order_on_hard_data(mean, std, axis, implementation):
+    def derivatives(function, x, scale, tangent, dy):
+        def gradient(*args):
+            return jax.vjp(function, *args)[1](dy)
+
+        return (
+            jax.jvp(function, (x, scale), (tangent, scale))[1],
+            jax.jvp(gradient, (x, scale), (tangent, scale))[1],
+            jax.vjp(gradient, x, scale)[1]((tangent, scale)),
+        )
+
+    def ours(x, scale):
+        layer = (jaxnorm.batch_norm, jaxnorm.layer_norm)[axis]
+        options = {"epsilon": 1e-6, "activation": "silu", "implementation": implementation}
+        return jax.tree.leaves(layer(x, scale, **options))[0]
+
+    def plain(x, scale):
+        return textbook(x, scale[None], axes=axis, activation="silu")
+
+    x, tangent, dy = normal(0, (3, 40, 72))
+    args = x * std + mean, normal(1, (72,)), tangent * std, dy
+    expected = in_float64(jax.jit(functools.partial(derivatives, plain)), *args)
+    assert_close(jax.jit(functools.partial(derivatives, ours))(*args), expected)
 
 
 def test_gradient_of_a_gradient_and_its_vjp(implementation, float64):
