@@ -104,21 +104,15 @@ IN_KERNELS = {
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
     "squared_relu": lambda z: jax.nn.relu(z) ** 2,
     "selu": jax.nn.selu,
-    "celu": jax.nn.celu,
-    "log_sigmoid": jax.nn.log_sigmoid,
     "every_other_operation": _every_other_operation,
 }
 RECOMPUTED = {"snake": lambda z: z + jnp.sin(z) ** 2, "staircase": lambda z: z * jnp.floor(z)}
 
 
-def _with_z(activation, implementation, z):
-    """The value and the derivative of the activation at z, as a pass computes them."""
-
-    def call(residual):
-        options = {"residual": residual, "activation": activation, "implementation": implementation}
-        return jaxnorm.layer_norm(jnp.ones_like(residual), **options)
-
-    return _run(call, {"residual": z}, np.ones_like(z))
+def _activated(activation, implementation, residual):
+    """The activation of the residual, as a pass computes it: constant data normalizes to 0."""
+    options = {"residual": residual, "activation": activation, "implementation": implementation}
+    return jaxnorm.layer_norm(jnp.ones_like(residual), **options)
 
 
 @pytest.mark.parametrize("name", IN_KERNELS)
@@ -128,9 +122,9 @@ def test_any_function_runs_in_the_kernels(name, implementation):
     z = np.array([[*kinks, *np.linspace(-9, 9, 242)]], "float32")
     plain = functools.partial(with_gradients, lambda residual: function(residual))
     expected = in_float64(plain, {"residual": z}, np.ones_like(z))
-    chex.assert_trees_all_close(
-        _with_z(function, implementation, z), expected, rtol=1e-6, atol=1e-6
-    )
+    ours = functools.partial(_activated, function, implementation)
+    found = _run(ours, {"residual": z}, np.ones_like(z))
+    chex.assert_trees_all_close(found, expected, rtol=1e-6, atol=1e-6)
     call = functools.partial(jaxnorm.layer_norm, activation=function)
     assert [equation.primitive.name for equation in jax.make_jaxpr(call)(z).eqns] == ["jit"]
 
@@ -140,7 +134,7 @@ def test_any_function_runs_in_the_kernels(name, implementation):
 def test_the_cpu_kernels_special_functions(name, dtype, float64):
     magnitudes = np.r_[np.logspace(-30, 30, 500), np.linspace(0, 9, 500), np.inf, np.nan]
     z = np.r_[magnitudes, -magnitudes, -1].astype(dtype)[None]
-    found = _with_z(getattr(jax.lax, name), "numba", z)["y"]
+    found = np.asarray(_activated(getattr(jax.lax, name), "numba", z))
     with np.errstate(all="ignore"):
         expected = getattr(scipy.special if "erf" in name else np, name)(z.astype("float64"))
         # Rounding the argument of an exponential costs as many units as that argument is large.

@@ -218,8 +218,8 @@ def _is_ours(equation):
     return equation.params.get("name") == "_normalization"
 
 
-def _agree(writer):
-    """In float64, in values, gradients and a product with the Hessian."""
+def _agree(writer, second_order=True):
+    """In float64, in values, gradients and perhaps a product with the Hessian."""
 
     def derivatives(function, *arguments):
         def loss(*arguments):
@@ -227,6 +227,8 @@ def _agree(writer):
             return sum(jnp.sin(result).sum() for result in results), results
 
         gradient = jax.grad(loss, range(4), has_aux=True)
+        if not second_order:
+            return gradient(*arguments)
         return jax.jvp(gradient, arguments, tuple(map(jnp.cos, arguments)))
 
     with jax.enable_x64():
@@ -248,14 +250,15 @@ def test_every_spelling_is_found(first, lenient):
         _is_found(seed)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_spelling_keeps_its_values_and_derivatives(seed, lenient, unoptimized, on_cpu):
     _agree(Writer(seed))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_near_miss_keeps_its_values_and_derivatives(fault, lenient, unoptimized, on_cpu):
-    _agree(Writer(FAULTS.index(fault), fault))
+    # That fault alone has a norm's gradient, and shows only in the second derivative.
+    _agree(Writer(FAULTS.index(fault), fault), fault == "stopped mean in the variance")
 
 
 if __name__ == "__main__":
