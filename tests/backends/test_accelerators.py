@@ -59,6 +59,17 @@ def test_whole_steps_cost_no_more_than_flaxs(name):
 
 
 @needs_compiler
+@pytest.mark.slow
+def test_an_unedited_decoder_under_fuse_moves_fewer_bytes_than_flaxs():
+    flax, ours = _for_an_h100("""
+        from benchmarks import fuse
+        step = functools.partial(fuse.network_step, "RMS decoder", "linen", "tuned", "bfloat16")
+        found = [fuse.h100_cost(step(style, "mosaic")).moved for style in ("Flax", "fuse")]
+    """)
+    assert ours < 0.98 * flax
+
+
+@needs_compiler
 def test_passes_over_an_h100s_memory():
     passes = _for_an_h100(
         "found = {str(c): h100.passes(c, jax_contenders.function(c, None)) for c in h100.CASES}"
