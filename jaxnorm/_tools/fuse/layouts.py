@@ -69,13 +69,17 @@ def split(layout: Layout, shape: Sequence[int]) -> list[Layout]:
     return axes[::-1]
 
 
+def transpose(layout: Layout, shape: Sequence[int], order: Sequence[int]) -> Layout:
+    axes = split(layout, shape)
+    return merge(run for axis in order for run in axes[axis])
+
+
 def carry(layout: Layout, operand: Node, result: Node) -> Layout:
     """An operand's layout after a rearrangement, or after an operation's implicit broadcast."""
     before, after, params = operand.aval.shape, result.aval.shape, result.params
     order = params.get("permutation") or (result.primitive == "reshape" and params["dimensions"])
     if order:
-        axes = split(layout, before)
-        return merge(run for axis in order for run in axes[axis])
+        return transpose(layout, before, order)
     if operand.aval.size == result.aval.size:
         return layout
     places = params.get("broadcast_dimensions", range(len(before)))

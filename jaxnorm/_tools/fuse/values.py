@@ -1,6 +1,7 @@
 """Works out, for one array x, what the nodes after it are in terms of x and its statistics."""
 
 import contextlib
+import functools
 import heapq
 import math
 from fractions import Fraction
@@ -58,6 +59,11 @@ class Values:
                 self._stacks[node] = params["axis"], [*map(self._value, node.operands)]
             case "slice" if [*node.aval.shape] == [*before[:axis], 1, *before[axis + 1 :]]:
                 self.known[node] = parts[params["start_indices"][axis]]
+            case "transpose":
+                order, before[axis] = params["permutation"], 1
+                move = functools.partial(layouts.transpose, shape=before, order=order)
+                parts = [polynomials.with_layouts(part, move) for part in parts]
+                self._stacks[node] = order.index(axis), parts
             case "div" if divisor := node.operands[1].number:
                 inverse = polynomials.power(polynomials.constant(divisor), -1)
                 self._stacks[node] = axis, [polynomials.multiply(part, inverse) for part in parts]
@@ -80,6 +86,9 @@ class Values:
             return polynomials.power(self._operand(node, 0), exponent)
         match node.primitive:
             case name if name in REARRANGEMENTS or name == "convert_element_type":
+                return self._operand(node, 0)
+            # `jnp.repeat` may reshard a statistic. Where x moves is the user's choice, and stays.
+            case "reshard" if all(a.symbol != X for a in polynomials.atoms(self._operand(node, 0))):
                 return self._operand(node, 0)
             case "neg":
                 return polynomials.times(self._operand(node, 0), -1)
