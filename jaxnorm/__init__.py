@@ -11,6 +11,7 @@ from jaxnorm._functions.batch import batch_norm, batch_norm_inference, moments, 
 from jaxnorm._functions.call import Moments
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._functions.group import group_norm, instance_norm, l2_normalize
+from jaxnorm._functions.implementation import use_implementation
 from jaxnorm._functions.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxnorm._functions.merge import merge_moments
 from jaxnorm._linen.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
@@ -72,5 +73,6 @@ __all__ = [
     "normalize",
     "recalibrate",
     "rms_norm",
+    "use_implementation",
     "which_implementation",
 ]

@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxnorm._autodiff import pooling, rules
+from jaxnorm._autodiff import plain, pooling, rules
 from jaxnorm._common import sharding
 from jaxnorm._common.dtypes import add_residual
 from jaxnorm._dispatch import choice, primitive
@@ -49,8 +49,6 @@ def _solve_locally(problem: Problem, operands: Arrays, pooled: ShiftedMoments | 
 
     reason = "the hand-derived rules are for real numbers" if is_complex else "asked for"
     choice.record_choice(Pass(problem, "forward", ()), operands.x, "autodiff", reason)
-    plain = functools.partial(rules.evaluate, primitive.plain, problem)
+    run = functools.partial(rules.evaluate, primitive.plain if is_complex else plain.run, problem)
     # With `checkpoint`, complex input saves as little for the backward pass as real input does.
-    return (plain if problem.implementation == "autodiff" else jax.checkpoint(plain))(
-        operands, pooled
-    )
+    return (run if problem.implementation == "autodiff" else jax.checkpoint(run))(operands, pooled)

@@ -19,6 +19,9 @@ AxisName: TypeAlias = Hashable | Sequence[Hashable]
 Groups: TypeAlias = Sequence[Sequence[int]] | None
 Shape: TypeAlias = tuple[int, ...]
 
+default_implementation = jax.make_user_context(None)
+"""What `use_implementation` has set. As a user context it is part of JAX's cache keys."""
+
 
 class InputError(ValueError):
     """An argument that no normalization could accept."""
@@ -146,7 +149,10 @@ def output_dtype(value: DTypeLike | None) -> np.dtype | None:
 
 
 def implementation(value: Implementation | None) -> Implementation | None:
-    if value is not None and value not in get_args(Implementation):
+    """The named implementation, or else the one that `use_implementation` has set."""
+    if value is None:
+        return default_implementation.value
+    if value not in get_args(Implementation):
         names = ", ".join(map(repr, get_args(Implementation)))
         raise InputError(f"implementation must be None or one of {names}, but is {value!r}.")
     return value
