@@ -1,7 +1,7 @@
 """Records of a layer's attributes, which linen and NNX name alike."""
 
 import dataclasses
-from typing import Self
+from typing import Self, TypedDict
 
 from jax.typing import ArrayLike, DTypeLike
 
@@ -34,6 +34,20 @@ class BatchOptions:
     fixed_parameters: bool = False
     track_running_stats: bool = True
     sow_moments: bool = False
+
+
+class BatchKeywords(TypedDict, total=False):
+    """The momentum and the fields of `BatchOptions`, as `Unpack` takes only a TypedDict."""
+
+    momentum: float | None
+    unbiased_variance: bool
+    debias: bool
+    virtual_batch_size: int | None
+    renorm_limits: Limits | None
+    frozen: bool
+    fixed_parameters: bool
+    track_running_stats: bool
+    sow_moments: bool
 
 
 @dataclasses.dataclass(kw_only=True)

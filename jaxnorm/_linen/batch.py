@@ -20,11 +20,11 @@ from jaxnorm._layers.settings import BatchOptions, BatchSettings, Limits
 from jaxnorm._linen import base
 
 
-class _BatchExtras(BatchOptions, base.Extras, kw_only=True):
+class BatchExtras(BatchOptions, base.Extras, kw_only=True):
     """Gives a module batch norm's options as keyword-only attributes."""
 
 
-class _KeywordBatchNorm(_BatchExtras, kw_only=True):
+class _KeywordBatchNorm(BatchExtras, kw_only=True):
     """Flax's attributes again, as keywords, for layers with positional ones of their own."""
 
     use_running_average: bool | None = None
@@ -111,7 +111,7 @@ def _store(module: nn.Module, variables: _Variables, step: batch.Step) -> jax.Ar
     return step.y
 
 
-class BatchNorm(nn.BatchNorm, _BatchExtras):
+class BatchNorm(nn.BatchNorm, BatchExtras):
     """`flax.linen.BatchNorm`, with the same attributes and variables.
 
     A channel whose batch statistics are non-finite or empty keeps its running values. Running

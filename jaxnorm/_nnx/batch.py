@@ -44,8 +44,10 @@ def _request(
     update_stats: bool,
     limits: Limits | None,
 ) -> batch.Request:
-    # Not the attribute, which `eval()` sets even on a layer with no running statistics.
-    batch.check_settings(settings, use_running_average, limits)
+    # Not the attribute, which `eval()` sets even on a layer with no running statistics. A layer
+    # that has some and does not track them was told by `convert` to use the batch in any mode.
+    asked = None if hasattr(module, "mean") else use_running_average
+    batch.check_settings(settings, asked, limits)
     has_accumulator = hasattr(module, accumulator.VARIABLE)
     mode = modes.resolve(settings, use_running_average, has_accumulator=has_accumulator)
     if mode is Mode.UNSPECIFIED:

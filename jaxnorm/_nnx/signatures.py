@@ -14,7 +14,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxnorm._common.checks import Axes, AxisName, Groups
-from jaxnorm._layers.settings import ActivationLike, BatchOptions, Limits
+from jaxnorm._layers.settings import ActivationLike, BatchKeywords, BatchOptions
 from jaxnorm._maths.problem import Implementation
 
 _Layer = TypeVar("_Layer", bound=type)
@@ -83,19 +83,9 @@ class GroupNorm(_Biased, total=False):
     reduction_axes: Axes | None
 
 
-class BatchNorm(_Biased, total=False):
+class BatchNorm(_Biased, BatchKeywords, total=False):
     use_running_average: bool | None
     axis: int
-    momentum: float | None
-    # The fields of `BatchOptions`, as `Unpack` takes only a TypedDict.
-    unbiased_variance: bool
-    debias: bool
-    virtual_batch_size: int | None
-    renorm_limits: Limits | None
-    frozen: bool
-    fixed_parameters: bool
-    track_running_stats: bool
-    sow_moments: bool
 
 
 class WeightNorm(_Scaled, total=False):

@@ -1,5 +1,7 @@
 """`jaxnorm.nnx.convert`."""
 
+import pickle
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -79,6 +81,15 @@ def test_subclasses(nnx):
     assert (type(calling), type(clashing)) == (Calling, Clashing)
 
 
+def test_a_converted_subclass_can_be_pickled(nnx, monkeypatch):
+    kind = type("Wide", (nnx.LayerNorm,), {"__module__": __name__})
+    monkeypatch.setitem(globals(), "Wide", kind)
+    layer = jaxnorm.nnx.convert(kind(4, rngs=nnx.Rngs(0)))
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert type(loaded) is type(layer)
+    np.testing.assert_array_equal(loaded(X), layer(X))
+
+
 def test_a_bare_stacked_or_abstract_layer(nnx, implementation):
     def make(key):
         return nnx.LayerNorm(64, rngs=nnx.Rngs(key))
@@ -94,3 +105,9 @@ def test_a_bare_stacked_or_abstract_layer(nnx, implementation):
 def test_a_linen_module_is_refused(nnx):
     with pytest.raises(TypeError, match=r"convert: the model must be an nnx\.Module"):
         jaxnorm.nnx.convert(nn.LayerNorm())
+
+
+def test_it_warns_if_there_is_nothing_to_convert(nnx):
+    with pytest.warns(UserWarning, match="convert: no layer was replaced.*jaxnorm.fuse") as caught:
+        jaxnorm.nnx.convert(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    assert caught[0].filename == __file__

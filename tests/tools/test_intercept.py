@@ -170,3 +170,23 @@ def test_it_holds_in_one_thread_and_ends_with_an_error():
     assert not is_ours(function(FAR))
     with pytest.raises(ValueError, match="intercept: implementation must be"):
         jaxnorm.intercept(implementation="fast").__enter__()
+
+
+def test_it_warns_if_a_model_has_nothing_to_replace():
+    class Handwritten(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x / x.std()
+
+    with jaxnorm.intercept():
+        run(PLAIN())
+    with pytest.warns(UserWarning, match="no layer was replaced.*jaxnorm.fuse") as caught:  # noqa: SIM117
+        with jaxnorm.intercept():
+            run(Handwritten())
+    assert caught[0].filename == __file__
+
+
+def test_it_warns_if_no_linen_module_has_ever_run(monkeypatch):
+    monkeypatch.setattr("jaxnorm._linen.intercept._served", set())
+    with pytest.warns(UserWarning, match="For NNX, use jaxnorm.nnx.convert"), jaxnorm.intercept():
+        jnp.std(FAR)

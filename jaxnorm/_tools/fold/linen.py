@@ -51,10 +51,9 @@ def _read(
     layer = context.module
     if not _is_norm(context):
         return None
-    if type(layer).__call__ is not batch.BatchNorm.__call__:
-        layer = intercept.as_ours(layer)
-    if layer is None:
+    if type(layer).__call__ not in (nn.BatchNorm.__call__, batch.BatchNorm.__call__):
         return None
+    layer = intercept.as_ours(layer)
     given = _SIGNATURE.bind(layer, *args, **kwargs).arguments
     optional = map(given.get, ("use_running_average", "mask", "residual"))
     return _Intercepted(layer, given["x"], *optional)

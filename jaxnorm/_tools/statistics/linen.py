@@ -10,7 +10,7 @@ import jax
 from jaxnorm._common import checks
 from jaxnorm._layers import accumulator
 from jaxnorm._layers.accumulator import Accumulator
-from jaxnorm._linen.intercept import intercept
+from jaxnorm._linen.intercept import replacing
 from jaxnorm._tools.statistics import diagnosis, recalibration
 from jaxnorm._tools.statistics.collect import RunBatch, Stored, call_model, collect_statistics
 from jaxnorm._tools.trees import Path, name
@@ -129,7 +129,7 @@ def _prepare(
         for path, total in zip(stored, accumulators, strict=True):
             variables = _with_statistics(variables, path, {accumulator.VARIABLE: total})
         rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
-        with intercept():
+        with replacing():
             _, updates = model.apply(variables, batch, method=call, rngs=rngs, mutable=mutable)
         layers = dict(_layers(updates["batch_stats"]))
         if missing := [name(path) for path in layers if path not in stored]:

@@ -94,7 +94,7 @@ def _warn_of_linen(model: nnx.Module) -> None:
 
 def _prepare(model: Model, call: Callable[[Model, object], object]) -> tuple[Stored, RunBatch]:
     _warn_of_linen(model)
-    copy = convert.convert(model)
+    copy = convert.converted(model)
     for module in convert.modules(copy).values():
         module.eval()
     stored: Stored = {
