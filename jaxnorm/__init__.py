@@ -17,8 +17,10 @@ from jaxnorm._functions.merge import merge_moments
 from jaxnorm._linen.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
 from jaxnorm._linen.intercept import intercept
 from jaxnorm._linen.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._linen.stream import RunningNorm
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 from jaxnorm._tools.fold.linen import fold
+from jaxnorm._tools.mask.linen import norm_mask
 from jaxnorm._tools.pytorch.linen import from_torch, load_torch
 from jaxnorm._tools.pytorch.tensors import conv_kernel_from_torch, dense_kernel_from_torch
 from jaxnorm._tools.statistics.diagnosis import Diagnosis
@@ -49,6 +51,7 @@ __all__ = [
     "LayerNorm",
     "Moments",
     "RMSNorm",
+    "RunningNorm",
     "SpectralNorm",
     "WeightNorm",
     "add_layer_norm",
@@ -70,6 +73,7 @@ __all__ = [
     "load_torch",
     "merge_moments",
     "moments",
+    "norm_mask",
     "normalize",
     "recalibrate",
     "rms_norm",

@@ -16,8 +16,10 @@ except (ImportError, AttributeError) as error:
 from jaxnorm._nnx.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
 from jaxnorm._nnx.convert import convert
 from jaxnorm._nnx.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._nnx.stream import RunningNorm
 from jaxnorm._nnx.weights import SpectralNorm, WeightNorm
 from jaxnorm._tools.fold.nnx import FoldedBatchNorm, fold
+from jaxnorm._tools.mask.nnx import norm_mask
 from jaxnorm._tools.pytorch.nnx import from_torch, load_torch
 from jaxnorm._tools.statistics.nnx import diagnose, recalibrate
 
@@ -30,6 +32,7 @@ __all__ = [
     "InstanceNorm",
     "LayerNorm",
     "RMSNorm",
+    "RunningNorm",
     "SpectralNorm",
     "WeightNorm",
     "convert",
@@ -37,6 +40,7 @@ __all__ = [
     "fold",
     "from_torch",
     "load_torch",
+    "norm_mask",
     "recalibrate",
 ]
 

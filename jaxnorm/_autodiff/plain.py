@@ -1,4 +1,4 @@
-"""The forward pass of `implementation="autodiff"`: a few plain operations, for JAX to differentiate.
+"""The forward pass of `implementation="autodiff"`: plain operations, for JAX to differentiate.
 
 Exporters and FLOP counters read this form, so it has no barrier, no custom rule and no request for
 a function's accuracy. With d = (x - pivot) / prescale, where the pivot is near the mean and the

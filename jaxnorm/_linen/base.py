@@ -1,12 +1,14 @@
-"""What the linen modules have in norm.
+"""What the linen modules have in common.
 
 Helpers are free functions, since every method of a module is a row in `tabulate`.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import flax.linen as nn
 import jax
+from flax import errors
 
 from jaxnorm._common import checks
 from jaxnorm._common.checks import Shape
@@ -21,6 +23,17 @@ class Extras(NormOptions, nn.Module, kw_only=True):
 def error_context(module: nn.Module) -> AbstractContextManager[None]:
     path = "/".join(module.path)
     return checks.error_context(type(module).__name__ + (f" at {path}" if path else ""))
+
+
+@contextmanager
+def storing(*advice: str) -> Iterator[None]:
+    """Adds the fix to Flax's error for statistics that are not mutable."""
+    try:
+        yield
+    except errors.ModifyScopeVariableError as error:
+        train = "To train, pass mutable=['batch_stats'] to apply."
+        error.add_note(" ".join((train, "To evaluate, pass use_running_average=True.", *advice)))
+        raise
 
 
 def scale_and_bias(module: nn.Module, shape: Shape) -> tuple[jax.Array | None, jax.Array | None]:

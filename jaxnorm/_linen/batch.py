@@ -5,7 +5,6 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import errors
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
@@ -96,18 +95,11 @@ def _store(module: nn.Module, variables: _Variables, step: batch.Step) -> jax.Ar
     """Sows and stores what the step produced, and returns its output."""
     if module.sow_moments and step.moments is not None:
         module.sow("intermediates", "moments", step.moments)
-    try:
+    with base.storing("To use batch statistics and store nothing, pass update_stats=False."):
         for name, value in (step.updated or {}).items():
             variables.running[name].value = value
         if variables.accumulator is not None and step.accumulator is not None:
             variables.accumulator.value = step.accumulator
-    except errors.ModifyScopeVariableError as error:
-        error.add_note(
-            "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
-            "use_running_average=True; to use batch statistics and store nothing, "
-            "update_stats=False."
-        )
-        raise
     return step.y
 
 

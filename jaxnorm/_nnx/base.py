@@ -14,6 +14,7 @@ from jaxnorm._common import checks
 from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._layers import geometries, norm
 from jaxnorm._layers.geometries import Geometry
+from jaxnorm._layers.running import is_narrow
 from jaxnorm._layers.settings import ActivationLike, NormOptions
 from jaxnorm._maths.problem import Implementation
 
@@ -61,6 +62,17 @@ def read(module: Extras, x: jax.Array, *names: str) -> tuple[jax.Array, dict[str
     return x, {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
 
+def store(module: nnx.Module, statistics: dict[str, jax.Array]) -> None:
+    """Updates the running statistics of these names."""
+    for name, value in statistics.items():
+        variable = getattr(module, name)
+        value = jax.lax.stop_gradient(value).reshape(variable.shape)
+        if is_narrow(variable[...]):
+            variable.set_value(value)  # Assigning to `[...]` would round it to the old dtype.
+        else:
+            variable[...] = value
+
+
 def unflatten(value: jax.Array, layout: Geometry, shape: Shape) -> jax.Array:
     """Reshapes a variable's last axis, where NNX keeps all its features, to x's feature axes."""
     features = geometries.feature_shape(layout, shape)
@@ -69,4 +81,4 @@ def unflatten(value: jax.Array, layout: Geometry, shape: Shape) -> jax.Array:
             f"num_features={value.shape[-1]}, but x of shape {shape} has {math.prod(features)} "
             f"features along axes {layout.features}. Set num_features, or the axis of the features."
         )
-    return value if len(features) == 1 else value.reshape(*value.shape[:-1], *features)
+    return value if len(features) == 1 else value.reshape((*value.shape[:-1], *features))

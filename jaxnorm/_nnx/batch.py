@@ -14,7 +14,7 @@ from jaxnorm._layers import accumulator, batch, conditional, convolution, geomet
 from jaxnorm._layers.geometries import Geometry
 from jaxnorm._layers.modes import Mode
 from jaxnorm._layers.norm import Inputs
-from jaxnorm._layers.running import Running, is_narrow
+from jaxnorm._layers.running import Running
 from jaxnorm._layers.settings import BatchOptions, BatchSettings, Limits
 from jaxnorm._nnx import base, signatures
 
@@ -82,13 +82,7 @@ def _store(module: "BatchNorm", step: batch.Step) -> jax.Array:
         module.sow(nnx.Intermediate, "moments", step.moments)
     if step.accumulator is not None:
         getattr(module, accumulator.VARIABLE).set_value(step.accumulator)
-    for name, value in (step.updated or {}).items():
-        variable = getattr(module, name)
-        value = jax.lax.stop_gradient(value).reshape(variable.shape)
-        if is_narrow(variable[...]):
-            variable.set_value(value)  # Assigning to `[...]` would round it to the old dtype.
-        else:
-            variable[...] = value
+    base.store(module, step.updated or {})
     return step.y
 
 

@@ -1,6 +1,6 @@
-"""A layer of each kind that holds state, and a file of their variables as release 0.1.0 made them.
+"""A layer of each kind that holds state, and files of their variables as releases made them.
 
-`python -m tests.helpers.stored FILE` writes such a file with whichever jaxnorm it imports.
+`python -m tests.helpers.stored FILE [CASE...]` writes one with whichever jaxnorm it imports.
 A file is never written again: a release that changes the variables adds one.
 """
 
@@ -34,11 +34,12 @@ LAYERS = {
     "weight": ("WeightNorm", None, _RANDOM),
     "spectral": ("SpectralNorm", None, {}),
 }
+LATER_LAYERS = {"running": ("RunningNorm", (), {"use_running_average": False, "clip": 2.0})}
 
 
 def step(api, case, stored=None):
     """Calls a layer on these variables, or on new ones. Returns y and the variables after it."""
-    name, arguments, options = LAYERS[case]
+    name, arguments, options = (LAYERS | LATER_LAYERS)[case]
     inputs = (X, np.array([0, 1, 1, 0])) if name == "ConditionalBatchNorm" else (X,)
     mode = {"update_stats": True} if name == "SpectralNorm" else {}
     if api == "linen":
@@ -69,5 +70,6 @@ def _record(api, case):
 
 
 if __name__ == "__main__":
-    records = {api: {case: _record(api, case) for case in LAYERS} for api in ("linen", "nnx")}
+    cases = sys.argv[2:] or LAYERS
+    records = {api: {case: _record(api, case) for case in cases} for api in ("linen", "nnx")}
     Path(sys.argv[1]).write_bytes(serialization.msgpack_serialize(jax.device_get(records)))

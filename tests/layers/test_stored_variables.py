@@ -15,8 +15,15 @@ from tests.helpers.support import ROOT, assert_close
 
 @pytest.mark.parametrize("case", stored.LAYERS)
 def test_variables_of_0_1_0(api, case, lenient):
-    file = ROOT / "tests" / "data" / "variables-0.1.0.msgpack"
-    record = serialization.msgpack_restore(file.read_bytes())[api][case]
+    check_record("variables-0.1.0.msgpack", api, case)
+
+
+def test_variables_of_running_norm(api):
+    check_record("running-norm.msgpack", api, "running")
+
+
+def check_record(file, api, case):
+    record = serialization.msgpack_restore((ROOT / "tests" / "data" / file).read_bytes())[api][case]
     y, after = stored.step(api, case, record["variables"])
     assert_close((y, after), (record["y"], record["after"]))
     fresh = jax.eval_shape(lambda: stored.step(api, case)[1])

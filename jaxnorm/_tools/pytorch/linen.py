@@ -10,6 +10,7 @@ import jax
 from flax import core, traverse_util
 
 from jaxnorm._common import checks
+from jaxnorm._layers import stream
 from jaxnorm._linen import batch, norms
 from jaxnorm._tools import trees
 from jaxnorm._tools.pytorch import layers, state_dict
@@ -67,6 +68,7 @@ def load_torch(
             path: {name: at for name, at in paths.items() if name in KEYS}
             for path, paths in modules.items()
             if paths.keys() <= KEYS.keys() or {"mean", "var"} <= paths.keys()
+            if not stream.is_stream(paths)
         }
         parents = {path[:depth] for path in modules for depth in range(len(path))}
         found = [

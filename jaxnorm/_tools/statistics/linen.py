@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 
 from jaxnorm._common import checks
-from jaxnorm._layers import accumulator
+from jaxnorm._layers import accumulator, stream
 from jaxnorm._layers.accumulator import Accumulator
 from jaxnorm._linen.intercept import replacing
 from jaxnorm._tools.statistics import diagnosis, recalibration
@@ -82,8 +82,8 @@ def diagnose(
 
 
 def _layers(tree: object, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
-    """Each part of `batch_stats` that has a mean and a variance."""
-    if isinstance(tree, Mapping):
+    """Each part of `batch_stats` that is a batch norm's."""
+    if isinstance(tree, Mapping) and not stream.is_stream(tree):
         if all(key in tree and not isinstance(tree[key], Mapping) for key in ("mean", "var")):
             yield path, tree
         for key, branch in tree.items():

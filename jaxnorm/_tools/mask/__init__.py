@@ -1,0 +1,1 @@
+"""Which of a model's parameters belong to its norms."""
