@@ -16,6 +16,10 @@ def name(path: Path) -> str:
     return "/".join(map(str, path)) or "(model)"
 
 
+def is_abstract(leaf: object) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 def arrays_in(variables: Mapping[Path, object]) -> dict[Path, Leaf]:
     """The array of each variable that holds exactly one."""
     held = {path: jax.tree.leaves(variable) for path, variable in variables.items()}

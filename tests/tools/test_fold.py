@@ -235,8 +235,8 @@ def test_sharded_variables_stay_sharded(kind):
         y = jax.jit(folded.apply)(new, X)
     assert new["params"]["layers_0"]["kernel"].sharding.spec == jax.P(None, "model")
     assert_close(y, module.apply(variables, X))
-    with pytest.raises(ValueError, match="fold: the model's variables are abstract"):
-        jaxnorm.fold(module, jax.eval_shape(lambda: variables), X)
+    with pytest.raises(ValueError, match=r"fold: some .* abstract, such as batch_stats/layers_1"):
+        jaxnorm.fold(module, jax.eval_shape(lambda: variables) | {"params": variables["params"]}, X)
 
 
 class Block(nn.Module):

@@ -19,8 +19,8 @@ from jaxnorm._layers import geometries
 from jaxnorm._layers.settings import BatchSettings
 from jaxnorm._linen import base, batch, intercept
 from jaxnorm._tools import trees
-from jaxnorm._tools.fold.planner import Planner, method_name
-from jaxnorm._tools.fold.shift import add_shift, require_evaluation
+from jaxnorm._tools.fold.planner import Planner, method_name, with_zeros
+from jaxnorm._tools.fold.shift import MISFIT, add_shift, require_evaluation
 from jaxnorm._tools.trees import Leaf, Path
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -122,10 +122,7 @@ def _shift(call: _Intercepted, promotes_to: np.dtype | None) -> jax.Array:
     layer, settings = call.layer, BatchSettings.of(call.layer)
     with base.error_context(layer):
         if not (layer.is_initializing() or layer.has_variable("params", "shift")):
-            raise checks.InputError(
-                "this layer was folded, and has no `shift` among these variables. Apply the folded "
-                "module to the variables that fold returned with it."
-            )
+            raise checks.InputError(MISFIT)
         require_evaluation(settings, call.use_running_average)
         shape = checks.array("x", call.x).shape
         features = geometries.feature_shape(geometries.batch(shape, settings.axis), shape)
@@ -149,8 +146,25 @@ def _folded_class(kind: type, method: str, norms: _FoldedNorms) -> type:
 
         return run
 
-    methods = {name: shifting(name) for name in (method, "apply")}
+    @nn.nowrap
+    def reduce(self: nn.Module) -> tuple[object, ...]:
+        # Pickle cannot find this class by its name, so it stores how to make it again.
+        return _folded, (_rebuilt(self, kind), method, norms)
+
+    methods = {name: shifting(name) for name in (method, "apply")} | {"__reduce__": reduce}
     return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+
+
+def _rebuilt(module: nn.Module, kind: type) -> Any:
+    """An unbound module of another class, with the same attributes."""
+    fields = {f.name: getattr(module, f.name) for f in dataclasses.fields(module) if f.init}
+    return kind(**fields | {"parent": None})
+
+
+def _folded(module: Model, method: str, norms: _FoldedNorms) -> Model:
+    """The module with these norms folded. Pickles name this function."""
+    kind: type = type(module)
+    return _rebuilt(module, _folded_class(kind, method, norms))
 
 
 def fold(
@@ -166,6 +180,10 @@ def fold(
     The pairs are found by tracing `module.apply(variables, *args, method=method, **kwargs)`, which
     should evaluate. A folded norm keeps one parameter, `shift`, and its activation and residual.
     The "jaxnorm" logger says at level INFO why any other was left; if all were, a warning does.
+
+    The variables and the inputs may be abstract, which gives the module and the shapes to restore a
+    folded checkpoint into. That assumes that no folded kernel overflowed, and a checkpoint that
+    does not fit raises. The folded module can be pickled if the original can.
 
     Returns:
         A module and its variables, for calls that take the same route through the model, with any
@@ -192,9 +210,10 @@ def fold(
 
     def run(leaves: Mapping[Path, Leaf]) -> tuple[object, dict[Path, Leaf]]:
         # A sown value counts as an output: folding must not change it either.
-        options: dict[str, Any] = kwargs | {"mutable": kwargs.get("mutable") or "intermediates"}
+        mutable = kwargs.get("mutable") or "intermediates"
+        inputs, options = with_zeros((args, kwargs | {"mutable": mutable}))
         with intercept.intercepting(_marker(planner)):
-            y, after = module.apply(_nest(boxed, leaves), *args, method=method, **options)
+            y, after = module.apply(_nest(boxed, leaves), *inputs, method=method, **options)
         return y, trees.arrays_in(traverse_util.flatten_dict(core.unfreeze(after)))
 
     leaves = trees.arrays_in(boxed)
@@ -206,11 +225,9 @@ def fold(
             boxed.pop((collection, *path, name), None)
         boxed["params", *path, "shift"] = shift
     norms = tuple((path, norm.promotes_to) for path, norm in folded.items())
-    fields = {f.name: getattr(module, f.name) for f in dataclasses.fields(module) if f.init}
-    kind: type = type(module)
     result = _nest(boxed, changed)
     return (
-        _folded_class(kind, method, norms)(**fields | {"parent": None}),
+        _folded(module, method, norms),
         core.freeze(result) if isinstance(variables, core.FrozenDict) else result,
     )
 

@@ -15,8 +15,8 @@ from jaxnorm._layers.settings import BatchSettings, Limits
 from jaxnorm._nnx import base, batch, convert
 from jaxnorm._nnx.convert import Model
 from jaxnorm._tools import trees
-from jaxnorm._tools.fold.planner import VARIABLES, Planner, method_name
-from jaxnorm._tools.fold.shift import add_shift, require_evaluation
+from jaxnorm._tools.fold.planner import VARIABLES, Planner, method_name, with_zeros
+from jaxnorm._tools.fold.shift import MISFIT, add_shift, require_evaluation
 from jaxnorm._tools.trees import Leaf, Path
 
 
@@ -49,6 +49,9 @@ class FoldedBatchNorm(nnx.Module):
     ) -> jax.Array:
         with base.error_context(self):
             settings = BatchSettings.of(self)
+            # `nnx.update` adds the variables of an unfolded checkpoint, and leaves the shift alone.
+            if trees.is_abstract(self.shift.get_value()) or hasattr(self, "mean"):
+                raise checks.InputError(MISFIT)
             require_evaluation(settings, use_running_average)
             shape = checks.array("x", x).shape
             shift = base.unflatten(self.shift[...], geometries.batch(shape, settings.axis), shape)
@@ -111,7 +114,7 @@ def fold(
     """`jaxnorm.fold` for NNX: a copy of the model, with a `FoldedBatchNorm` for each folded norm.
 
     The pairs are found by tracing `model(*args, **kwargs)`, or the given method. Call
-    `model.eval()` first. The model is not changed.
+    `model.eval()` first. The model may be abstract, and is not changed.
 
     Example:
         >>> rngs = nnx.Rngs(0)
@@ -135,7 +138,7 @@ def fold(
         state = nnx.from_flat_state(trees.with_arrays(variables, leaves))
         traced = nnx.merge(graph, state, copy=True)
         # The arguments may hold state too, such as an `Rngs`, into which no tracer must leak.
-        positional, keywords = nnx.clone((args, kwargs), graph=True)
+        positional, keywords = nnx.clone(with_zeros((args, kwargs)), graph=True)
         y = getattr(traced, name)(*positional, **keywords)
         return y, trees.arrays_in(_flat(traced))
 

@@ -8,7 +8,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,6 @@ _logger = logging.getLogger("jaxnorm")
 
 Run: TypeAlias = Callable[[Mapping[Path, Leaf]], tuple[object, Mapping[Path, Leaf]]]
 """Calls the model with these arrays, and returns its results and its arrays afterwards."""
-_Array: TypeAlias = jax.Array | np.ndarray
 
 
 def method_name(model: object, method: str | Callable[..., object]) -> str:
@@ -42,6 +41,15 @@ def method_name(model: object, method: str | Callable[..., object]) -> str:
             f"method must be a method of {type(model).__name__} or its name, but is {method!r}."
         )
     return name
+
+
+def with_zeros(arguments: Any) -> Any:
+    """A call's arguments with zeros for their abstract arrays. In a trace, these take no memory."""
+    if not any(map(trees.is_abstract, jax.tree.leaves(arguments))):
+        return arguments
+    return jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf) if trees.is_abstract(leaf) else leaf, arguments
+    )
 
 
 class _NormCall(NamedTuple):
@@ -58,7 +66,7 @@ class _NormCall(NamedTuple):
 class Folded(NamedTuple):
     """The arguments of `add_shift` that replace a norm's variables."""
 
-    shift: jax.Array
+    shift: Leaf
     promotes_to: np.dtype | None
 
 
@@ -116,25 +124,28 @@ class Planner:
     def fold(
         self,
         run: Run,
-        leaves: Mapping[Path, Leaf],
+        arrays: Mapping[Path, Leaf],
         parameters: Container[Path],
         prefixes: Mapping[str, Path],
-    ) -> tuple[dict[Path, jax.Array], dict[Path, Folded]]:
+    ) -> tuple[dict[Path, Leaf], dict[Path, Folded]]:
         """The parameters that change, and what is left of each folded norm.
 
         Args:
             run: Calls the model.
-            leaves: The model's arrays.
+            arrays: The model's arrays. If they are abstract, no kernel is taken to overflow.
             parameters: The paths of those that may be rescaled.
             prefixes: A norm's variable has the path `(*prefixes[name], *norm_path, name)`.
         """
-        arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, _Array)}
-        if len(arrays) < len(leaves):
-            raise InputError("fold: the model's variables are abstract. Load their values first.")
+        abstract = [path for path, leaf in arrays.items() if trees.is_abstract(leaf)]
+        if 0 < len(abstract) < len(arrays):
+            raise InputError(
+                f"fold: some of the model's variables are abstract, such as "
+                f"{trees.name(abstract[0])}, and others are not. Load all their values first."
+            )
         graph = self._trace(run, arrays)
         paths = dict(zip(graph.inputs, arrays, strict=True))
         free = {node for node, path in paths.items() if path in parameters}
-        changed: dict[Path, jax.Array] = {}
+        changed: dict[Path, Leaf] = {}
         folded = {}
         for call, (x, *variables) in self._marked_calls(graph, paths, len(prefixes["mean"])):
             own = {name: (*prefixes[name], *call.path, name) for name in call.variable_names}
@@ -144,11 +155,15 @@ class Planner:
                 _check_variables(variables, call)
                 rescalings = find_rescalings(x, Rescaling(_channels(call)), free)
                 values = {name: arrays[path] for name, path in own.items()}
-                factor, shift = _factor_and_shift(values, call.settings)
-                rescaled = {
-                    paths[node]: _rescale(arrays[paths[node]], factor, rescaling)
-                    for node, rescaling in rescalings.items()
-                }
+                shift: Leaf
+                if abstract:
+                    shift, rescaled = _abstract_shift(values), {}
+                else:
+                    factor, shift = _factor_and_shift(values, call.settings)
+                    rescaled = {
+                        paths[node]: _rescale(arrays[paths[node]], factor, rescaling)
+                        for node, rescaling in rescalings.items()
+                    }
             except NotFoldable as reason:
                 self.skip(call.path, str(reason))
             if call.path not in self._skipped:
@@ -177,7 +192,7 @@ class Planner:
                 else:
                     yield call, site
 
-    def _trace(self, run: Run, arrays: Mapping[Path, _Array]) -> Graph:
+    def _trace(self, run: Run, arrays: Mapping[Path, Leaf]) -> Graph:
         output_paths: list[Path | None] = []
 
         def flat(*tracers: jax.Array) -> list[jax.core.Tracer]:
@@ -224,8 +239,13 @@ def _channels(call: _NormCall) -> np.ndarray:
     return np.arange(np.prod(shape)).reshape(shape)
 
 
+def _abstract_shift(values: Mapping[str, Leaf]) -> jax.ShapeDtypeStruct:
+    mean, dtype = values["mean"], promote(*(value.dtype for value in values.values()), jnp.float32)
+    return jax.ShapeDtypeStruct(mean.shape, dtype, sharding=getattr(mean, "sharding", None))
+
+
 def _factor_and_shift(
-    values: Mapping[str, _Array], settings: BatchSettings
+    values: Mapping[str, Any], settings: BatchSettings
 ) -> tuple[jax.Array, jax.Array]:
     """The norm as `x * factor + shift`. The factor is flat and replicated, to be indexed."""
     mean = jnp.asarray(values["mean"])
@@ -246,7 +266,7 @@ def _factor_and_shift(
     return factor.ravel(), shift
 
 
-def _rescale(array: _Array, factor: jax.Array, rescaling: Rescaling) -> jax.Array:
+def _rescale(array: Any, factor: jax.Array, rescaling: Rescaling) -> jax.Array:
     wide = promote(array, factor)
     result = jnp.asarray(array, wide) * factor[rescaling.channels].astype(wide)
     if not isinstance(result, jax.core.Tracer) and not (abs(result) <= rescaling.limit).all():

@@ -9,6 +9,12 @@ from jaxnorm._functions.batch import batch_norm_inference
 from jaxnorm._layers import modes
 from jaxnorm._layers.settings import BatchSettings
 
+MISFIT = (
+    "this layer was folded, but the variables hold no `shift` for it. Use the variables that fold "
+    "returned, or a checkpoint of them. If folding the real values left this norm, as when its "
+    "kernel would overflow, abstract variables cannot rebuild the model: pickle it instead."
+)
+
 
 def add_shift(
     settings: BatchSettings,
