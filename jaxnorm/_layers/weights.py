@@ -30,6 +30,7 @@ class WeightSettings(_WrapperSettings):
 class SpectralSettings(_WrapperSettings):
     n_steps: int
     error_on_non_matrix: bool
+    feature_axis: int
 
 
 def feature_axes(settings: WeightSettings, shape: Shape) -> tuple[int, ...]:
@@ -66,6 +67,14 @@ def weight_norm(settings: WeightSettings, kernel: jax.Array, scale: jax.Array | 
     )
 
 
+def times_norm(settings: WeightSettings, kernel: jax.Array, scale: jax.Array) -> jax.Array:
+    """The scale times what `weight_norm` divides by. From ones, the kernel starts unchanged."""
+    reduced = checks.other_axes(kernel.shape, feature_axes(settings, kernel.shape))
+    squares = (abs(kernel.astype(promote(kernel, jnp.float32))) ** 2).sum(reduced)
+    norm = jnp.sqrt(squares + jnp.asarray(checks.epsilon(settings.epsilon), squares.dtype))
+    return scale * norm.astype(scale.dtype)
+
+
 def has_spectrum(settings: SpectralSettings, kernel: jax.Array) -> bool:
     if kernel.ndim <= 1 or settings.n_steps < 1:
         return False
@@ -77,6 +86,25 @@ def has_spectrum(settings: SpectralSettings, kernel: jax.Array) -> bool:
     return True
 
 
+def column_axis(settings: SpectralSettings, shape: Shape) -> int:
+    """The axis of the kernel that u runs along."""
+    return checks.axes(
+        "feature_axis", checks.integer("feature_axis", settings.feature_axis), shape
+    )[0]
+
+
+def first_u(
+    settings: SpectralSettings, kernel: jax.Array, u: jax.Array, steps: int, *, is_bias: bool
+) -> jax.Array:
+    """A random u after `steps` of power iteration."""
+    if checks.integer("init_steps", steps) < 0:
+        raise InputError(f"init_steps must not be negative, but is {steps}. PyTorch takes 15.")
+    if steps == 0:
+        return u
+    longer = dataclasses.replace(settings, n_steps=steps)
+    return spectral_norm(longer, kernel, u, is_bias=is_bias)[1]
+
+
 def spectral_norm(
     settings: SpectralSettings, kernel: jax.Array, u: jax.Array, *, is_bias: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -85,7 +113,8 @@ def spectral_norm(
     A bias can have two axes, as in attention. As in Flax, a bias that is ever all zeros gets a u of
     zeros, and is never normalized again. Otherwise its first small update would grow to norm 1.
     """
-    wide = promote(kernel, u, jnp.float32)
+    wide, axis = promote(kernel, u, jnp.float32), column_axis(settings, kernel.shape)
+    kernel = jnp.moveaxis(kernel, axis, -1)
     matrix = kernel.reshape(-1, kernel.shape[-1]).astype(wide)
     magnitude = _magnitude(jax.lax.stop_gradient(matrix))
     scaled = matrix / magnitude
@@ -99,8 +128,9 @@ def spectral_norm(
     # A zero or non-finite kernel has no singular vector, so it keeps the old u.
     next_u = jnp.where(jnp.isfinite(sigma) & (nonzero | is_bias), right, u.astype(wide))
     stored = wide if jnp.iscomplexobj(kernel) else u.dtype
+    normalized = jnp.moveaxis(normalized.reshape(kernel.shape), -1, axis)
     return (
-        normalized.reshape(kernel.shape).astype(settings.output_dtype(kernel, u)),
+        normalized.astype(settings.output_dtype(kernel, u)),
         next_u.astype(stored),
         (sigma * magnitude).astype(stored),
     )

@@ -16,7 +16,14 @@ from jaxnorm._maths.problem import Implementation
 _Tree = TypeVar("_Tree")
 
 
-class _WithImplementation(nn.Module, kw_only=True):
+class _WeightExtras(nn.Module, kw_only=True):
+    scale_from_kernel: bool = False
+    implementation: Implementation | None = None
+
+
+class _SpectralExtras(nn.Module, kw_only=True):
+    init_steps: int = 0
+    feature_axis: int = -1
     implementation: Implementation | None = None
 
 
@@ -48,21 +55,33 @@ def _name(module: nn.WeightNorm | nn.SpectralNorm, path: Sequence[object]) -> st
     return f"{module.layer_instance.name}/{inner}"
 
 
-def _weight_norm(module: nn.WeightNorm, path: Sequence[object], value: ArrayLike) -> jax.Array:
+def _weight_norm(module: "WeightNorm", path: Sequence[object], value: ArrayLike) -> jax.Array:
     name, value, wanted = _name(module, path), jnp.asarray(value), module.variable_filter
     if wanted and not any(
         part in name for part in ([wanted] if isinstance(wanted, str) else wanted)
     ):
         return value
     settings, scale = weights.WeightSettings.of(module), None
+
+    def initial_scale(*args: Any) -> object:
+        scale = module.scale_init(*args)
+        if not module.scale_from_kernel:
+            return scale
+        # `with_partitioning` wraps the array in metadata, which is a pytree.
+        return jax.tree.map(functools.partial(weights.times_norm, settings, value), scale)
+
     if module.use_scale:
         shape = tuple(value.shape[axis] for axis in weights.feature_axes(settings, value.shape))
-        scale = module.param(f"{name}/scale", module.scale_init, shape, module.param_dtype)
+        scale = module.param(f"{name}/scale", initial_scale, shape, module.param_dtype)
     return weights.weight_norm(settings, value, scale)
 
 
-class WeightNorm(nn.WeightNorm, _WithImplementation):
+class WeightNorm(nn.WeightNorm, _WeightExtras):
     """`flax.linen.WeightNorm`, with the same attributes and variables.
+
+    Attributes:
+        scale_from_kernel: Multiplies the initial scale by the kernel's own norm, so that wrapping
+            a layer does not change its first output, as in PyTorch.
 
     Example:
         >>> layer, x = WeightNorm(nn.Dense(1)), jnp.eye(3)
@@ -77,7 +96,7 @@ class WeightNorm(nn.WeightNorm, _WithImplementation):
 
 
 def _spectral_norm(
-    module: nn.SpectralNorm, path: Sequence[object], value: ArrayLike, *, update: bool
+    module: "SpectralNorm", path: Sequence[object], value: ArrayLike, *, update: bool
 ) -> jax.Array:
     settings, value = weights.SpectralSettings.of(module), jnp.asarray(value)
     if not weights.has_spectrum(settings, value):
@@ -85,25 +104,33 @@ def _spectral_norm(
     # A partitioned kernel's metadata adds a key to its path, which Flax's names leave out.
     name = _name(module, [key for key in path if isinstance(key, jax.tree_util.DictKey)])
     collection, dtype = module.collection_name, module.param_dtype
-    key = None if module.has_variable(collection, f"{name}/u") else module.make_rng("params")
-    u = module.variable(
-        collection, f"{name}/u", jax.random.normal, key, (1, value.shape[-1]), dtype
-    )
+    is_bias = name.endswith("/bias")
+
+    def initial_u() -> jax.Array:
+        shape = (1, value.shape[weights.column_axis(settings, value.shape)])
+        u = jax.random.normal(module.make_rng("params"), shape, dtype)
+        return weights.first_u(settings, value, u, module.init_steps, is_bias=is_bias)
+
+    u = module.variable(collection, f"{name}/u", initial_u)
     sigma = module.variable(collection, f"{name}/sigma", jnp.ones, (), dtype)
-    normalized, *stored = weights.spectral_norm(
-        settings, value, u.value, is_bias=name.endswith("/bias")
-    )
+    normalized, *stored = weights.spectral_norm(settings, value, u.value, is_bias=is_bias)
     if update:
         u.value, sigma.value = stored
     return normalized
 
 
-class SpectralNorm(nn.SpectralNorm, _WithImplementation):
+class SpectralNorm(nn.SpectralNorm, _SpectralExtras):
     """`flax.linen.SpectralNorm`, with the same attributes and variables.
 
     The result does not depend on the kernel's magnitude. `epsilon` only decides when the power
     iteration has lost its direction, as after a zero kernel, and starts again. A `bias` of two or
     more axes that has been zero is never normalized, as in Flax.
+
+    Attributes:
+        init_steps: Steps of power iteration on the first `u`, so that the first outputs are
+            normalized too. PyTorch takes 15.
+        feature_axis: The kernel's axis of output features. All others are flattened into the rows
+            of a matrix. It is -2 for a `ConvTranspose` with `transpose_kernel=True`.
 
     Example:
         >>> layer, x = SpectralNorm(nn.Dense(2), n_steps=20), jnp.eye(3)

@@ -24,6 +24,10 @@ def _with_values(layer: nnx.Module, values: dict[PathParts, jax.Array]) -> Calla
     return nnx.merge(graph, nnx.from_flat_state(flat))
 
 
+def _parameters(wrapper: nnx.WeightNorm | nnx.SpectralNorm) -> dict[PathParts, nnx.Variable]:
+    return dict(nnx.to_flat_state(nnx.state(wrapper.layer_instance, nnx.Param)))
+
+
 def _stored(table: Mapping[PathParts, nnx.Variable], key: PathParts) -> nnx.Variable:
     if key not in table:
         raise checks.InputError(f"the wrapped layer has gained a parameter at {key}. Wrap it anew.")
@@ -33,6 +37,8 @@ def _stored(table: Mapping[PathParts, nnx.Variable], key: PathParts) -> nnx.Vari
 @signatures.spelled_out
 class WeightNorm(nnx.WeightNorm):
     """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train.
+
+    It also takes `scale_from_kernel`, as `jaxnorm.WeightNorm` does.
 
     Example:
         >>> rngs = nnx.Rngs(0)
@@ -46,6 +52,7 @@ class WeightNorm(nnx.WeightNorm):
         layer_instance: nnx.Module,
         *,
         scale_init: initializers.Initializer = initializers.ones,
+        scale_from_kernel: bool = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
         **keywords: Unpack[signatures.WeightNorm],
@@ -61,11 +68,16 @@ class WeightNorm(nnx.WeightNorm):
                     for key, (path, ones) in zip(keys, self.scales.items(), strict=True)
                 }
             )
+        if self.scales is not None and scale_from_kernel:
+            settings, kernels = weights.WeightSettings.of(self), _parameters(self)
+            with base.error_context(self):
+                for path, scale in self.scales.items():
+                    scale.set_value(weights.times_norm(settings, kernels[path][...], scale[...]))
 
     def __call__(self, x: object, *args: object, **kwargs: object) -> Any:
         settings, values = weights.WeightSettings.of(self), {}
         with base.error_context(self):
-            for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
+            for path, variable in _parameters(self).items():
                 if self.variable_filter(path, variable):
                     scale = _stored(self.scales or {}, path)[...] if self.use_scale else None
                     values[path] = weights.weight_norm(settings, variable[...], scale)
@@ -76,6 +88,8 @@ class WeightNorm(nnx.WeightNorm):
 class SpectralNorm(nnx.SpectralNorm):
     """`flax.nnx.SpectralNorm`, with the same arguments and variables.
 
+    It also takes `init_steps` and `feature_axis`, as `jaxnorm.SpectralNorm` does.
+
     Example:
         >>> rngs = nnx.Rngs(0)
         >>> layer = SpectralNorm(nnx.Linear(3, 2, rngs=rngs), n_steps=20, rngs=rngs)
@@ -83,22 +97,37 @@ class SpectralNorm(nnx.SpectralNorm):
         1.00
     """
 
+    feature_axis = -1  # For a layer that was pickled before this option existed.
+
     def __init__(
         self,
         layer_instance: nnx.Module,
         *,
+        init_steps: int = 0,
+        feature_axis: int = -1,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
         **keywords: Unpack[signatures.SpectralNorm],
     ) -> None:
-        self.implementation = implementation
+        self.feature_axis, self.implementation = feature_axis, implementation
         super().__init__(layer_instance, rngs=rngs, **keywords)
+        settings = weights.SpectralSettings.of(self)
+        with base.error_context(self):
+            for path, variable in _parameters(self).items():
+                if (u := self.batch_stats.get((*path, "u"))) is None:
+                    continue
+                kernel, value = variable.get_value(), u.get_value()
+                shape = (1, kernel.shape[weights.column_axis(settings, kernel.shape)])
+                if shape != value.shape:
+                    value = jax.random.normal(nnx.clone(rngs["params"])(), shape, value.dtype)
+                is_bias = path[-1] == "bias"
+                u.set_value(weights.first_u(settings, kernel, value, init_steps, is_bias=is_bias))
 
     def __call__(self, x: object, update_stats: bool | None = None, **kwargs: object) -> Any:
         update = not self.use_running_average if update_stats is None else update_stats
         settings, values = weights.SpectralSettings.of(self), {}
         with base.error_context(self):
-            for path, variable in nnx.to_flat_state(nnx.state(self.layer_instance, nnx.Param)):
+            for path, variable in _parameters(self).items():
                 if weights.has_spectrum(settings, variable[...]):
                     u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))
                     values[path], *stored = weights.spectral_norm(

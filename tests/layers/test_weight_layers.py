@@ -211,3 +211,39 @@ def test_spectral_norm_leaves_a_bias_that_started_at_zero(api, lenient):
         layer.layer_instance.bias[...] = bias
         y = layer(x)
     np.testing.assert_array_equal(y[0], bias)
+
+
+def wrapped(api, wrapper, **options):
+    """A transposed convolution's output with and without the wrapper, and its kernel."""
+    x, shared = normal(0, (2, 5, 3)), {"transpose_kernel": True, "use_bias": False}
+    mode = {"update_stats": False} if wrapper == "SpectralNorm" else {}
+    if api == "linen":
+        layer = getattr(jaxnorm, wrapper)(inner := nn.ConvTranspose(6, (2,), **shared), **options)
+        variables = jax.jit(lambda: layer.init(jax.random.key(0), x, **mode))()
+        params = variables["params"]["layer_instance"]
+        y = jax.jit(lambda: layer.apply(variables, x, **mode))()
+        return y, inner.apply({"params": params}, x), params["kernel"]
+    from flax import nnx
+
+    inner = nnx.ConvTranspose(3, 6, (2,), **shared, rngs=(rngs := nnx.Rngs(0)))
+    layer = getattr(jaxnorm.nnx, wrapper)(inner, **options, rngs=rngs)
+    return layer(x, **mode), inner(x), inner.kernel[...]
+
+
+@pytest.mark.parametrize("axes", [-1, (0, 1), None], ids=str)
+def test_a_scale_from_the_kernel_keeps_the_first_output(api, axes):
+    y, plain, _ = wrapped(api, "WeightNorm", scale_from_kernel=True, feature_axes=axes)
+    assert_close(y, plain)
+
+
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_a_converged_first_u_along_the_feature_axis(api, axis):
+    y, plain, kernel = wrapped(api, "SpectralNorm", init_steps=30, feature_axis=axis)
+    matrix = np.moveaxis(np.float64(kernel), axis, 0).reshape(kernel.shape[axis], -1)
+    assert_close(y, np.float64(plain) / np.linalg.norm(matrix, 2), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"init_steps": -1}, {"feature_axis": 3}], ids=str)
+def test_a_wrong_option_of_spectral_norm_is_named(api, options):
+    with pytest.raises(ValueError, match=f"SpectralNorm: {next(iter(options))}"):
+        wrapped(api, "SpectralNorm", **options)
