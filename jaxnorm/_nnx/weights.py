@@ -24,7 +24,7 @@ def _with_values(layer: nnx.Module, values: dict[PathParts, jax.Array]) -> Calla
     return nnx.merge(graph, nnx.from_flat_state(flat))
 
 
-def _parameters(wrapper: nnx.WeightNorm | nnx.SpectralNorm) -> dict[PathParts, nnx.Variable]:
+def wrapped_parameters(wrapper: nnx.WeightNorm | nnx.SpectralNorm) -> dict[PathParts, nnx.Variable]:
     return dict(nnx.to_flat_state(nnx.state(wrapper.layer_instance, nnx.Param)))
 
 
@@ -69,7 +69,7 @@ class WeightNorm(nnx.WeightNorm):
                 }
             )
         if self.scales is not None and scale_from_kernel:
-            settings, kernels = weights.WeightSettings.of(self), _parameters(self)
+            settings, kernels = weights.WeightSettings.of(self), wrapped_parameters(self)
             with base.error_context(self):
                 for path, scale in self.scales.items():
                     scale.set_value(weights.times_norm(settings, kernels[path][...], scale[...]))
@@ -77,7 +77,7 @@ class WeightNorm(nnx.WeightNorm):
     def __call__(self, x: object, *args: object, **kwargs: object) -> Any:
         settings, values = weights.WeightSettings.of(self), {}
         with base.error_context(self):
-            for path, variable in _parameters(self).items():
+            for path, variable in wrapped_parameters(self).items():
                 if self.variable_filter(path, variable):
                     scale = _stored(self.scales or {}, path)[...] if self.use_scale else None
                     values[path] = weights.weight_norm(settings, variable[...], scale)
@@ -113,7 +113,7 @@ class SpectralNorm(nnx.SpectralNorm):
         super().__init__(layer_instance, rngs=rngs, **keywords)
         settings = weights.SpectralSettings.of(self)
         with base.error_context(self):
-            for path, variable in _parameters(self).items():
+            for path, variable in wrapped_parameters(self).items():
                 if (u := self.batch_stats.get((*path, "u"))) is None:
                     continue
                 kernel, value = variable.get_value(), u.get_value()
@@ -127,7 +127,7 @@ class SpectralNorm(nnx.SpectralNorm):
         update = not self.use_running_average if update_stats is None else update_stats
         settings, values = weights.SpectralSettings.of(self), {}
         with base.error_context(self):
-            for path, variable in _parameters(self).items():
+            for path, variable in wrapped_parameters(self).items():
                 if weights.has_spectrum(settings, variable[...]):
                     u, sigma = (_stored(self.batch_stats, (*path, name)) for name in ("u", "sigma"))
                     values[path], *stored = weights.spectral_norm(

@@ -116,7 +116,7 @@ def test_float64_statistics_are_not_rounded(port, float64):
 
 class Custom(layers.LayerNorm):
     def forward(self, x):
-        return super().forward(x.mT).mT
+        return super().forward(x) + x
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ class Custom(layers.LayerNorm):
     [
         (layers.Linear(2, 2), "but is a Linear"),
         ({}, "use load_torch"),
-        (Custom(4), "forward of its own"),
-        (parametrize.register_parametrization(Custom(4), "weight", layers.Tanh()), "forward of"),
+        (Custom(4), "none of them reproduces"),
+        (parametrize.register_parametrization(Custom(4), "weight", layers.Tanh()), "none of them"),
         (changed(layers.LayerNorm(4), forward=torch.tanh), "forward of its own"),
         (changed(layers.LayerNorm(4), forward=layers.LayerNorm(4).forward), "forward of its own"),
         (layers.LazyBatchNorm1d(), "no shape yet"),

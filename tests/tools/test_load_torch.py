@@ -178,7 +178,7 @@ def test_the_keys_of_a_layer_inside_a_norm_are_skipped(build):
         ("SpectralNorm", ["parametrizations.weight.0._u", "parametrizations.weight.original"]),
     ],
 )
-def test_a_wrapper_is_left_only_on_request(api, wrapper, names, there):
+def test_a_wrapper_that_does_not_fit_is_left_only_on_request(api, wrapper, names, there):
     if api == "linen":
 
         class Wrapped(nn.Module):
@@ -196,7 +196,7 @@ def test_a_wrapper_is_left_only_on_request(api, wrapper, names, there):
         wrapped = getattr(jaxnorm.nnx, wrapper)(nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
         library, held = jaxnorm.nnx, nnx.Dict({"0": wrapped, "2": nnx.RMSNorm(4, rngs=rngs)})
     state = STATE | {f"net.{there}.{name}": np.ones(4) for name in names}
-    with pytest.raises(ValueError, match=f"'net.{there}.{names[0]}'.*would be lost.*None for '0'"):
+    with pytest.raises(ValueError, match=r"'net.0.bias' is missing"):
         library.load_torch(held, state, "net")
     loaded = library.load_torch(held, state, "net", rename={"2": "2"}.get)
     scale = loaded["params"]["2"]["scale"] if api == "linen" else held["2"].scale[...]
@@ -244,3 +244,9 @@ def test_torch_is_not_imported():
         print({"torch", "flax.nnx", "numba"} & set(sys.modules))
     """
     assert run_python(code).strip() == "set()"
+
+
+def test_gamma_and_beta_with_axes_for_broadcasting(build):
+    layer = build("LayerNorm", X)
+    load(layer, {"gamma": X[0].reshape(1, 4, 1, 1), "beta": X[1]})
+    assert_close((layer["scale"], layer["bias"]), (X[0], X[1]), 0)

@@ -1,5 +1,6 @@
 """Reads a PyTorch norm's arguments and weights. PyTorch is optional, so its types are not named."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -9,6 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxnorm._common.checks import InputError, InputTypeError, Shape
 from jaxnorm._common.dtypes import promote
+from jaxnorm._tools.pytorch import forms, probe
+from jaxnorm._tools.pytorch.slots import Weights
 from jaxnorm._tools.pytorch.tensors import KEYS, to_numpy
 
 _Description: TypeAlias = tuple[str, Shape, dict[str, object]]
@@ -24,28 +27,29 @@ class Equivalent(NamedTuple):
     """Keywords for the constructor."""
     state: dict[str, np.ndarray]
     """The weights, under PyTorch's names."""
+    weights: Weights = "gain"
 
 
 def equivalent(layer: Any, overrides: dict[str, object]) -> Equivalent:
-    kinds: tuple[type, ...] = type(layer).__mro__
+    kinds: tuple[Any, ...] = type(layer).__mro__
     classes = [kind for kind in kinds if kind.__module__.startswith("torch.nn.modules.")]
     names = {kind.__name__ for kind in classes}
-    describe = next((rule for name, rule in _RULES.items() if name in names), None)
-    if describe is None:
+    if not classes:
         raise InputTypeError(
-            "the layer must be one of PyTorch's batch, instance, group, layer or RMS norms, but is "
-            f"a {type(layer).__name__}. For a state dict or a whole model, use load_torch."
+            f"the layer must be a torch.nn.Module, but is a {type(layer).__name__}. For a state "
+            "dict, use load_torch."
         )
     if "LazyModuleMixin" in names:
         raise InputError(f"{type(layer).__name__} has no shape yet. Call it once first.")
-    _check_plain_call(layer, classes[0])
-    # Read attributes and not the state dict, so that parametrizations take effect.
-    tensors = {key: getattr(layer, key, None) for key in KEYS.values()}
-    for hook in layer._forward_pre_hooks.values():
-        tensors |= _recomputed(layer, hook)
-    state = {key: to_numpy(key, value) for key, value in tensors.items() if value is not None}
-    name, features, options = describe(layer)
-    options = {"epsilon": layer.eps, "use_scale": "weight" in state} | options
+    _check_no_hooks(layer)
+    describe = next((rule for name, rule in _RULES.items() if name in names), None)
+    inherited = ("forward", "__call__")
+    if describe and all(getattr(kinds[0], name) is getattr(classes[0], name) for name in inherited):
+        found = _read(layer, describe)
+    else:
+        found = _probe(layer, "_BatchNorm" in names)
+    name, options, state = found.class_name, found.options, found.state
+    options["use_scale"] = "weight" in state
     if name != "RMSNorm":
         options["use_bias"] = "bias" in state
     if (sample := state.get("weight", state.get("running_mean"))) is not None:
@@ -55,14 +59,36 @@ def equivalent(layer: Any, overrides: dict[str, object]) -> Equivalent:
     options |= overrides
     if name != "BatchNorm" or not options.get("track_running_stats", True):
         state = {key: value for key, value in state.items() if key in ("weight", "bias")}
-    return Equivalent(name, features, options, state)
+    return found._replace(options=options, state=state)
 
 
-def _check_plain_call(layer: Any, kind: Any) -> None:
-    """Raises unless calling the layer runs the `forward` of PyTorch's class, and nothing else."""
+def _read(layer: Any, describe: Callable[[Any], _Description]) -> Equivalent:
+    """For one of PyTorch's own classes, whose attributes say what it does."""
+    # Read attributes and not the state dict, so that parametrizations take effect.
+    tensors = {key: getattr(layer, key, None) for key in KEYS.values()}
+    for hook in layer._forward_pre_hooks.values():
+        tensors |= _recomputed(layer, hook)
+    state = {key: to_numpy(key, value) for key, value in tensors.items() if value is not None}
+    name, features, options = describe(layer)
+    return Equivalent(name, features, {"epsilon": layer.eps} | options, state)
+
+
+def _probe(layer: Any, is_batch_norm: bool) -> Equivalent:
+    """For any other class."""
+    form, state = probe.identify(layer, is_batch_norm)
+    options = form.options()
+    if form.trains:
+        options |= _batch(layer)[2]
+    elif form.class_name == "BatchNorm":
+        options |= {"use_running_average": True, "frozen": True}
+    weights: Weights = "offset" if form.zero_centered_scale else "gain"
+    return Equivalent(form.class_name, form.features, options, state, weights)
+
+
+def _check_no_hooks(layer: Any) -> None:
+    """Raises unless calling the layer runs the code of its class, and nothing else."""
     own = {
-        "a forward of its own": layer.forward != kind.forward.__get__(layer),
-        "a __call__ of its own": type(layer).__call__ is not kind.__call__,
+        "a forward of its own": layer.forward != type(layer).forward.__get__(layer),
         "a forward hook": layer._forward_hooks,
         "a forward pre-hook": not all(
             _recomputed(layer, hook) for hook in layer._forward_pre_hooks.values()
@@ -130,7 +156,7 @@ def _group(layer: Any) -> _Description:
 
 def _layer(layer: Any) -> _Description:
     shape = tuple(layer.normalized_shape)
-    axes = -1 if len(shape) == 1 else tuple(range(-len(shape), 0))
+    axes = forms.trailing_axes(shape)
     return "LayerNorm", shape, {"reduction_axes": axes, "feature_axes": axes}
 
 

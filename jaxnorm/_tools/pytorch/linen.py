@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from jaxnorm._common import checks
 from jaxnorm._layers import stream
 from jaxnorm._linen import batch, norms
 from jaxnorm._tools import trees
-from jaxnorm._tools.pytorch import layers, state_dict
+from jaxnorm._tools.pytorch import layers, slots, state_dict, wrappers
 from jaxnorm._tools.pytorch.tensors import KEYS
+from jaxnorm._tools.trees import Leaf, Path
 
 
 def load_torch(
@@ -23,29 +25,35 @@ def load_torch(
     prefix: str = "",
     *,
     rename: state_dict.Rename = None,
-    weights: state_dict.Weights = None,
+    weights: slots.Weights = None,
     zero_centered_scale: bool | None = None,
+    stack_axis: int = 0,
 ) -> Any:
     """The variables, with those of every norm taken from a PyTorch state dict.
 
     A norm is a module that has a mean and a var, or nothing but a scale or a bias or both. Its
     keys are `prefix.path.weight` and so on, where the path is its module names joined by dots.
+    `gamma` and `beta` are read as `weight` and `bias`. A layer under a weight or spectral norm is
+    loaded whole, from the keys at the wrapper's path. Layers that `scan` or `vmap` has stacked are
+    filled from the keys that have a number somewhere in that path.
+
     Values take the dtype, sharding and metadata of those that they replace. One error names every
-    missing key and wrong shape, every other key under a norm's path, and the keys of a weight or
-    spectral norm, which cannot be loaded. A warning names non-finite values and negative variances.
-    PyTorch is not imported.
+    missing key and wrong shape, and every other key under a norm's path. A warning names non-finite
+    values and negative variances. PyTorch is not imported.
 
     Args:
         variables: Of one norm or a whole model, from `init` or its `jax.eval_shape`.
         state: Tensors or arrays by name, such as `safetensors.flax.load_file` returns.
         prefix: What every key starts with.
         rename: From a norm's or a wrapper's path here to its path in PyTorch, or to None to leave
-            it as it is.
+            it as it is. For a stack, `{}` in the result says where the layer's number goes, which
+            is needed only if several places fit.
         weights: What the state's weights are: the "gain" itself, as in PyTorch's own layers, or its
             "offset" from 1, as in Gemma. None means "gain", but is an error for a zero-centred
             norm.
         zero_centered_scale: Whether the norms have that option, which their variables do not
             record. None means False, but is an error where scales of zeros suggest otherwise.
+        stack_axis: The axis of a stacked variable along which its layers lie.
 
     Example:
         >>> variables = norms.RMSNorm().init(jax.random.key(0), jnp.ones(2))
@@ -60,46 +68,71 @@ def load_torch(
                 "jaxnorm.nnx.load_torch."
             )
         flat = traverse_util.flatten_dict(core.unfreeze(variables), keep_empty_nodes=True)  # type: ignore[arg-type]
-        modules: dict[trees.Path, dict[str, trees.Path]] = collections.defaultdict(dict)
-        for path in (arrays := trees.arrays_in(flat)):
-            if path[0] in ("params", "batch_stats"):
-                modules[path[1:-1]][str(path[-1])] = path
-        paths_by_norm = {
-            path: {name: at for name, at in paths.items() if name in KEYS}
-            for path, paths in modules.items()
-            if paths.keys() <= KEYS.keys() or {"mean", "var"} <= paths.keys()
-            if not stream.is_stream(paths)
-        }
-        parents = {path[:depth] for path in modules for depth in range(len(path))}
-        found = [
-            state_dict.Norm(
-                path,
-                {name: arrays[at] for name, at in paths.items()},
-                bool(zero_centered_scale),
-                has_children=path in parents,
-            )
-            for path, paths in paths_by_norm.items()
-        ]
-        if zero_centered_scale is None:
-            _check_not_zero_centered(found, weights)
-        loaded = state_dict.read(found, _wrappers(flat), state, prefix, rename, weights)
-    new = {
-        paths[name]: value
-        for paths, values in zip(paths_by_norm.values(), loaded, strict=True)
-        for name, value in values.items()
-    }
+        arrays = trees.arrays_in(flat)
+        found = _norms(arrays, weights, zero_centered_scale) + _wrappers(arrays)
+        new = state_dict.read(found, state, prefix, rename, stack_axis)
     result = traverse_util.unflatten_dict(trees.with_arrays(flat, new))
     return core.freeze(result) if isinstance(variables, core.FrozenDict) else result
 
 
-def _wrappers(variables: Mapping[trees.Path, object]) -> list[trees.Path]:
+def _norms(
+    arrays: Mapping[Path, Leaf], weights: slots.Weights, zero_centered_scale: bool | None
+) -> list[slots.Layer]:
+    modules: dict[Path, dict[str, Path]] = collections.defaultdict(dict)
+    for path in arrays:
+        if path[0] in ("params", "batch_stats"):
+            modules[path[1:-1]][str(path[-1])] = path
+    parents = {path[:depth] for path in modules for depth in range(len(path))}
+    found = {
+        path: paths
+        for path, paths in modules.items()
+        if paths.keys() <= KEYS.keys() or {"mean", "var"} <= paths.keys()
+        if not stream.is_stream(paths)
+    }
+    if zero_centered_scale is None:
+        scales = [arrays[paths["scale"]] for paths in found.values() if "scale" in paths]
+        _check_not_zero_centered(scales, weights)
+    return [
+        slots.norm(
+            path,
+            {at: arrays[at] for at in paths.values()},
+            weights,
+            zero_centered_scale=bool(zero_centered_scale),
+            has_children=path in parents,
+        )
+        for path, paths in found.items()
+    ]
+
+
+def _wrappers(arrays: Mapping[Path, Leaf]) -> list[slots.Layer]:
     """The weight and spectral norms, whose variables have names like "Dense_0/kernel/scale"."""
-    paths = (path[1:-1] for path in variables if str(path[-1]).endswith(("/scale", "/u")))
-    return list(dict.fromkeys(paths))
+    added: dict[tuple[Path, str], dict[Path, dict[str, Path]]] = {}
+    for path in arrays:
+        # A partitioned kernel's metadata adds "value" to the name.
+        if match := re.fullmatch(r"([^/]+)/(.+?)(?:/value)?/(scale|u|sigma)", str(path[-1])):
+            name, inner, role = match.groups()
+            roles = added.setdefault((path[1:-1], name), {}).setdefault((*inner.split("/"),), {})
+            roles[role] = path
+    found = []
+    for (path, name), by_parameter in added.items():
+        # The wrapped layer is a child of the wrapper, or of the module that made them both.
+        homes = [("params", *path[:depth], name) for depth in range(len(path), -1, -1)]
+        home = next((home for home in homes if (*home, *min(by_parameter)) in arrays), None)
+        if home is None:
+            raise checks.InputError(
+                f"the variables lack the layer {name!r} that {trees.name(path)} wraps. Pass those "
+                "of the module that holds both."
+            )
+        own = {at[len(home) :]: at for at in arrays if at[: len(home)] == home}
+        parameters = [
+            wrappers.Parameter(inner, {"value": at} | by_parameter.get(inner, {}))
+            for inner, at in own.items()
+        ]
+        found += wrappers.layers(path, parameters, arrays)
+    return found
 
 
-def _check_not_zero_centered(found: list[state_dict.Norm], weights: state_dict.Weights) -> None:
-    scales = [norm.variables["scale"] for norm in found if "scale" in norm.variables]
+def _check_not_zero_centered(scales: list[Leaf], weights: slots.Weights) -> None:
     zero = [not isinstance(scale, jax.ShapeDtypeStruct) and not scale.any() for scale in scales]
     # A plain model may have a few scales of zeros too: the last one in each residual block.
     if any(zero) and (all(zero) or weights is not None):
@@ -115,8 +148,9 @@ def from_torch(layer: object, **options: object) -> tuple[nn.Module, Any]:
     """The channels-last module that equals a PyTorch norm, and its variables.
 
     It takes a batch, sync batch, instance, group, layer or RMS norm, and carries over its weights,
-    running statistics, momentum, unbiased running variance, epsilon and mode. A layer with a hook
-    or a `forward` of its own is refused, except for the hooks of PyTorch's pruning and wrappers.
+    running statistics, momentum, unbiased running variance, epsilon and mode. Any other class, such
+    as Hugging Face's `LlamaRMSNorm`, is copied and run on probes, and is refused unless one of our
+    layers reproduces it. So is a layer with a hook, except those of PyTorch's pruning and wrappers.
 
     Args:
         layer: The `torch.nn` module. Its values are copied.
@@ -130,7 +164,7 @@ def from_torch(layer: object, **options: object) -> tuple[nn.Module, Any]:
         (0.75, (1, 5, 5, 8))
     """
     with checks.error_context("from_torch"):
-        name, features, options, state = layers.equivalent(layer, options)
+        name, features, options, state, weights = layers.equivalent(layer, options)
         kind = getattr(batch if name == "BatchNorm" else norms, name)
         module = kind(**options)
         # Every axis is as long as the channels, so x fits whichever axis the options name.
@@ -144,6 +178,6 @@ def from_torch(layer: object, **options: object) -> tuple[nn.Module, Any]:
             )
         if variables or state:
             variables = load_torch(
-                variables, state, weights="gain", zero_centered_scale=module.zero_centered_scale
+                variables, state, weights=weights, zero_centered_scale=module.zero_centered_scale
             )
     return module, variables

@@ -9,7 +9,9 @@ from flax import nnx
 
 from jaxnorm._common import checks
 from jaxnorm._nnx import batch, convert, norms
-from jaxnorm._tools.pytorch import state_dict
+from jaxnorm._nnx.weights import wrapped_parameters
+from jaxnorm._tools import trees
+from jaxnorm._tools.pytorch import slots, state_dict, wrappers
 from jaxnorm._tools.pytorch.layers import equivalent, statistics_dtype
 from jaxnorm._tools.pytorch.tensors import KEYS
 from jaxnorm._tools.trees import Path
@@ -18,15 +20,41 @@ _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.Instance
 _WRAPPERS = (nnx.WeightNorm, nnx.SpectralNorm)
 
 
-def _describe(path: Path, layer: nnx.Module) -> state_dict.Norm:
-    variables = {name: getattr(layer, name, None) for name in KEYS}
-    return state_dict.Norm(
+def _norm(
+    path: Path, layer: nnx.Module, weights: slots.Weights, variables: dict[Path, nnx.Variable]
+) -> slots.Layer:
+    """Describes a norm, and adds what it has to `variables`."""
+    attributes = {(*path, name): getattr(layer, name, None) for name in KEYS}
+    own = {at: value for at, value in attributes.items() if isinstance(value, nnx.Variable)}
+    variables |= own
+    return slots.norm(
         path,
-        {name: v.get_value() for name, v in variables.items() if isinstance(v, nnx.Variable)},
-        bool(getattr(layer, "zero_centered_scale", False)),
-        np.size(getattr(layer, "feature_axes", -1)),
+        {at: variable.get_value() for at, variable in own.items()},
+        weights,
+        zero_centered_scale=bool(getattr(layer, "zero_centered_scale", False)),
         has_children=len(convert.modules(layer)) > 1,
+        feature_rank=np.size(getattr(layer, "feature_axes", -1)),
     )
+
+
+def _wrapped(
+    path: Path, wrapper: nnx.WeightNorm | nnx.SpectralNorm, variables: dict[Path, nnx.Variable]
+) -> list[slots.Layer]:
+    """Describes the layers inside a wrapper, and adds what they have to `variables`."""
+    added, axes = {}, None
+    if isinstance(wrapper, nnx.SpectralNorm):
+        added = wrapper.batch_stats
+    elif wrapper.scales is not None:
+        added = {(*inner, "scale"): scale for inner, scale in wrapper.scales.items()}
+        axes = tuple(np.ravel(wrapper.feature_axes).tolist())
+    inside, parameters = convert.modules(wrapper.layer_instance), []
+    for inner, variable in wrapped_parameters(wrapper).items():
+        own = {"value": variable} | {at[-1]: added[at] for at in added if at[:-1] == inner}
+        paths = {role: (*path, *inner, role) for role in own}
+        variables |= {paths[role]: own[role] for role in own}
+        transposed = getattr(inside.get(inner[:-1]), "transpose_kernel", True)
+        parameters.append(wrappers.Parameter(inner, paths, axes, transposed))
+    return wrappers.layers(path, parameters, trees.arrays_in(variables))
 
 
 def load_torch(
@@ -35,7 +63,8 @@ def load_torch(
     prefix: str = "",
     *,
     rename: state_dict.Rename = None,
-    weights: state_dict.Weights = None,
+    weights: slots.Weights = None,
+    stack_axis: int = 0,
 ) -> None:
     """Fills every norm of the model, ours or Flax's, from a PyTorch state dict, in place.
 
@@ -49,15 +78,16 @@ def load_torch(
         [2. 3.]
     """
     with checks.error_context("load_torch"):
-        layers = convert.modules(model)
-        found = [
-            _describe(path, layer) for path, layer in layers.items() if isinstance(layer, _NORMS)
-        ]
-        wrappers = [path for path, layer in layers.items() if isinstance(layer, _WRAPPERS)]
-        loaded = state_dict.read(found, wrappers, state, prefix, rename, weights)
-    for norm, values in zip(found, loaded, strict=True):
-        for name, value in values.items():
-            getattr(layers[norm.path], name).set_value(value)
+        variables: dict[Path, nnx.Variable] = {}
+        found = []
+        for path, layer in convert.modules(model).items():
+            if isinstance(layer, _NORMS):
+                found.append(_norm(path, layer, weights, variables))
+            elif isinstance(layer, _WRAPPERS):
+                found += _wrapped(path, layer, variables)
+        loaded = state_dict.read(found, state, prefix, rename, stack_axis)
+    for path, value in loaded.items():
+        variables[path].set_value(value)
 
 
 def from_torch(layer: object, **options: object) -> Any:
@@ -70,10 +100,10 @@ def from_torch(layer: object, **options: object) -> Any:
         (0.75, False)
     """
     with checks.error_context("from_torch"):
-        name, features, options, state = equivalent(layer, options)
+        name, features, options, state, weights = equivalent(layer, options)
         kind = getattr(batch if name == "BatchNorm" else norms, name)
         ours = kind(math.prod(features), **{"rngs": nnx.Rngs(0)} | options)
         for _, variable in nnx.to_flat_state(nnx.state(ours, nnx.BatchStat)):
             variable.set_value(variable[...].astype(statistics_dtype(ours.param_dtype)))
-        load_torch(ours, state, weights="gain")
+        load_torch(ours, state, weights=weights)
     return ours

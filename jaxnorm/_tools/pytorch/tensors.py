@@ -33,6 +33,11 @@ def to_numpy(name: str, tensor: Any) -> np.ndarray:
     return tensor.numpy().copy()
 
 
+def kernel_layout(weight: np.ndarray) -> np.ndarray:
+    """From `(out, in, *window)` to `(*window, in, out)`."""
+    return np.moveaxis(weight, (0, 1), (-1, -2))
+
+
 def conv_kernel_from_torch(weight: object) -> jax.Array:
     """A PyTorch convolution's weight, `(out, in, *window)`, as Flax's, `(*window, in, out)`.
 
@@ -50,7 +55,7 @@ def conv_kernel_from_torch(weight: object) -> jax.Array:
                 f"weight must have shape (out, in, *window), but has {array.shape}. For a Linear "
                 "layer's, use dense_kernel_from_torch."
             )
-    return jnp.asarray(np.moveaxis(array, (0, 1), (-1, -2)))
+    return jnp.asarray(kernel_layout(array))
 
 
 def dense_kernel_from_torch(weight: object, *, flattened: Sequence[int] | None = None) -> jax.Array:
