@@ -11,8 +11,8 @@ import torch
 from agreement import require_agreement
 from flax import nnx
 from huggingface_hub import hf_hub_download
+from photographs import crops
 from safetensors.numpy import load_file
-from sklearn.datasets import load_sample_images
 from timing import median_times
 
 import jaxnorm
@@ -81,15 +81,6 @@ def load_both(state: dict[str, np.ndarray], training: bool) -> tuple[ResNet18, t
     reference = resnet18_torch.ResNet18().train(training)
     reference.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
     return nnx.view(load(state), use_running_average=not training), reference
-
-
-def crops(random: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Pieces of scikit-learn's two photographs, scaled as ImageNet's were."""
-    photos = np.stack(load_sample_images().images)
-    places = random.integers(np.array(photos.shape[1:3]) - size, size=(count, 2))
-    pieces = [photos[i % 2, y : y + size, x : x + size] for i, (y, x) in enumerate(places)]
-    scaled = (np.stack(pieces) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    return scaled.astype("float32")
 
 
 def channels_first(images: np.ndarray) -> torch.Tensor:
