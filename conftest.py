@@ -10,7 +10,12 @@ import pytest
 
 # PyTorch is optional, and Flax 0.12.12's own NNX does not import on JAX 0.12.2.
 _UNAVAILABLE = ImportError, AttributeError
-_MENTIONS = {"torch": r'import .*\btorch\b|importorskip\("torch"', "flax.nnx": "nnx"}
+_MENTIONS = {
+    "torch": r'import .*\btorch\b|importorskip\("torch"',
+    "flax.nnx": "nnx",
+    "jax2onnx": "jax2onnx",
+    "onnxruntime": "onnxruntime",
+}
 
 collect_ignore_glob = ["jaxnorm/_nnx", "jaxnorm/*nnx.py"]
 with contextlib.suppress(*_UNAVAILABLE):

@@ -7,6 +7,7 @@ use_directory_urls: false
 
 nav:
   - index.md
+  - tutorial.md
   - Switching:
       - flax.md
       - pytorch.md
@@ -17,6 +18,11 @@ nav:
       - running-statistics.md
       - distribution.md
       - gradient-checking.md
+  - Recipes:
+      - transformers.md
+      - vision.md
+      - export.md
+      - onnx.md
   - Reference:
       - api.md
       - accuracy.md

@@ -88,11 +88,6 @@ def make_ours(layer: nnx.Module, implementation: Implementation | None = None) -
         return False
     attributes = _added_attributes(ours) | {"implementation": implementation}
     change_class(layer, _class_for(layer.__class__, ours), **attributes)
-    if isinstance(layer, weights.WeightNorm) and layer.scales is not None:
-        layer.scales = {
-            path: scale if isinstance(scale, nnx.Variable) else nnx.Param(scale)
-            for path, scale in layer.scales.items()
-        }
     return True
 
 

@@ -36,7 +36,7 @@ def _stored(table: Mapping[PathParts, nnx.Variable], key: PathParts) -> nnx.Vari
 
 @signatures.spelled_out
 class WeightNorm(nnx.WeightNorm):
-    """`flax.nnx.WeightNorm`, with the same arguments. Its scales are `nnx.Param`s, and train.
+    """`flax.nnx.WeightNorm`, with the same arguments and variables.
 
     It also takes `scale_from_kernel`, as `jaxnorm.WeightNorm` does.
 

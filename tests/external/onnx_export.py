@@ -2,8 +2,11 @@
 
 python -m tests.external.onnx_export
 
-It needs jax2onnx and onnxruntime.
+It also runs the manual's example. It needs jax2onnx and onnxruntime.
 """
+
+import doctest
+import sys
 
 import jax
 import numpy as np
@@ -12,7 +15,7 @@ from flax import nnx
 from jax2onnx import to_onnx
 
 import jaxnorm
-from tests.helpers.support import assert_close, error, normal
+from tests.helpers.support import ROOT, assert_close, error, normal
 
 SHAPE = (6, 6, 8)
 WEIGHTS = dict(zip(("scale", "bias", "mean", "var"), 1 + normal(0, (4, 8)) / 4, strict=True))
@@ -77,6 +80,7 @@ def main():
                 assert_close(y, expected)
                 errors.append(error(y, expected))
             print(f"{title}, {make.__name__}: {nodes} nodes, error {max(errors):.1e}", flush=True)
+    sys.exit(doctest.testfile(str(ROOT / "docs/onnx.md"), module_relative=False).failed)
 
 
 if __name__ == "__main__":
