@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -16,6 +17,8 @@ _MENTIONS = {
     "jax2onnx": "jax2onnx",
     "onnxruntime": "onnxruntime",
 }
+# Pages that train or export models, and take too long for the quick tests.
+_SLOW_PAGES = {"transformers.md", "vision.md", "export.md", "onnx.md"}
 
 collect_ignore_glob = ["jaxnorm/_nnx", "jaxnorm/*nnx.py"]
 with contextlib.suppress(*_UNAVAILABLE):
@@ -36,6 +39,8 @@ def _needs(item, module):
 def pytest_itemcollected(item):
     if _needs(item, "torch"):
         item.add_marker("torch")
+    if item.name in _SLOW_PAGES:
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +50,11 @@ def _usual_imports(doctest_namespace, request):
         for module in _MENTIONS:
             if _needs(request.node, module):
                 pytest.importorskip(module, exc_type=_UNAVAILABLE)
+
+
+@pytest.fixture(autouse=True)
+def _default_promotion_in_pages(request):
+    """Readers have JAX's default promotion, and optax's Adam fails under the tests' strict one."""
+    is_page = request.node.path.suffix == ".md"
+    with jax.numpy_dtype_promotion("standard") if is_page else contextlib.nullcontext():
+        yield

@@ -22,6 +22,21 @@ def test_variables_of_running_norm(api):
     check_record("running-norm.msgpack", api, "running")
 
 
+@pytest.mark.filterwarnings("ignore")  # Orbax's own.
+def test_a_weight_norm_saved_by_flax_0_12_8(nnx):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    layer = jaxnorm.nnx.WeightNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(1)), rngs=nnx.Rngs(1))
+    target = nnx.state(layer)
+    target["scales"] = nnx.to_pure_dict(target["scales"])
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(ROOT / "tests/data/weight-norm-flax-0.12.8", target)
+    nnx.update(layer, nnx.to_pure_dict(restored))
+    assert isinstance(layer.scales["kernel",], nnx.Param)
+    # The first row of the output that Flax gave when it saved the layer.
+    expected = np.array([[1.2342911, -1.2831935, -0.9043799, -2.07746]])
+    assert_close(layer(np.eye(1, 5, dtype="float32")), expected)
+
+
 def check_record(file, api, case):
     record = serialization.msgpack_restore((ROOT / "tests" / "data" / file).read_bytes())[api][case]
     y, after = stored.step(api, case, record["variables"])

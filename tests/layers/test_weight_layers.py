@@ -100,17 +100,6 @@ def test_nnx_view_reaches_spectral_norm(nnx):
     assert_close(sigma, np.linalg.norm(layer.layer_instance.kernel[...], 2), 1e-4)
 
 
-def test_weight_norm_scales_saved_as_plain_arrays_load(nnx):
-    theirs, ours = (
-        library.WeightNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), scale_init=init, rngs=nnx.Rngs(1))
-        for library, init in ((nnx, nn.initializers.constant(3.0)), (jaxnorm.nnx, RANDOM))
-    )
-    nnx.update(ours, nnx.to_pure_dict(nnx.state(theirs)))
-    assert isinstance(ours.scales["kernel",], nnx.Param)
-    with jax.numpy_rank_promotion("allow"):
-        assert_close(ours(X), theirs(X), 1e-5)
-
-
 @pytest.fixture
 def spectral(api, request):
     """`spectral(kernel, u)`: the normalized kernel and the next u, from a layer's call."""
