@@ -160,7 +160,7 @@ def _merge(variables: Mapping[str, jax.Array], moments: ShiftedMoments) -> dict[
         total,
     )
     usable = (count > 0) & jnp.isfinite(merged.mean.value) & jnp.isfinite(merged.var.value)
-    new = {}
+    new: dict[str, jax.Array] = {}
     for name, number in choose(usable, merged, old)._asdict().items():
         new |= {name: number.value, f"{name}_remainder": number.remainder}
     return {name: value.astype(variables[name].dtype) for name, value in new.items()}

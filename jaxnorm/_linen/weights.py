@@ -63,7 +63,7 @@ def _weight_norm(module: "WeightNorm", path: Sequence[object], value: ArrayLike)
         return value
     settings, scale = weights.WeightSettings.of(module), None
 
-    def initial_scale(*args: Any) -> object:
+    def initial_scale(*args: Any) -> jax.Array:
         scale = module.scale_init(*args)
         if not module.scale_from_kernel:
             return scale

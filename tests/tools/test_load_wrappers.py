@@ -99,7 +99,7 @@ def test_a_partitioned_linen_kernel():
 def test_a_wrong_layout_names_the_option(api, wrapper, options, complaint):
     wrap = torch.nn.utils.weight_norm if wrapper == "WeightNorm" else torch.nn.utils.spectral_norm
     # Only NNX's layers can tell a wrong layout when the widths are equal.
-    width = 3 if (api, wrapper) == ("nnx", "WeightNorm") else 4
+    width = 3 if api == "nnx" else 4
     with pytest.raises(ValueError, match=complaint):
         ours(
             api,

@@ -76,8 +76,9 @@ def norm_mask(
 
     def run(variables: Mapping[str, Any]) -> None:
         # Any stream of keys, such as dropout's, falls back on that of the parameters.
-        defaults = {"mutable": nn.DenyList("params"), "rngs": {"params": jax.random.key(0)}}
-        model.apply(variables, *args, **defaults | kwargs)
+        rngs = {"params": jax.random.key(0)}
+        options: dict[str, Any] = {"mutable": nn.DenyList("params"), "rngs": rngs, **kwargs}
+        model.apply(variables, *args, **options)
 
     with intercept.intercepting(note):
         jax.eval_shape(run, {**variables, "params": _labelled(variables["params"])})

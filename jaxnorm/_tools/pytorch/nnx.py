@@ -41,9 +41,9 @@ def _wrapped(
     path: Path, wrapper: nnx.WeightNorm | nnx.SpectralNorm, variables: dict[Path, nnx.Variable]
 ) -> list[slots.Layer]:
     """Describes the layers inside a wrapper, and adds what they have to `variables`."""
-    added, axes = {}, None
+    added, axes, has_default_axis = {}, None, False
     if isinstance(wrapper, nnx.SpectralNorm):
-        added = wrapper.batch_stats
+        added, has_default_axis = wrapper.batch_stats, getattr(wrapper, "feature_axis", -1) == -1
     elif wrapper.scales is not None:
         added = {(*inner, "scale"): scale for inner, scale in wrapper.scales.items()}
         axes = tuple(np.ravel(wrapper.feature_axes).tolist())
@@ -52,8 +52,10 @@ def _wrapped(
         own = {"value": variable} | {at[-1]: added[at] for at in added if at[:-1] == inner}
         paths = {role: (*path, *inner, role) for role in own}
         variables |= {paths[role]: own[role] for role in own}
-        transposed = getattr(inside.get(inner[:-1]), "transpose_kernel", True)
-        parameters.append(wrappers.Parameter(inner, paths, axes, transposed))
+        owner = inside.get(inner[:-1])
+        transposed = getattr(owner, "transpose_kernel", True)
+        of_inputs = has_default_axis and isinstance(owner, nnx.ConvTranspose)
+        parameters.append(wrappers.Parameter(inner, paths, axes, transposed, of_inputs))
     return wrappers.layers(path, parameters, trees.arrays_in(variables))
 
 

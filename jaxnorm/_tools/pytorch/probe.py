@@ -10,7 +10,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from jaxnorm._tools.pytorch import forms
 from jaxnorm._tools.pytorch.forms import Form
 from jaxnorm._tools.pytorch.tensors import KEYS, to_numpy
 
-_State: TypeAlias = Mapping[str, np.ndarray]
+type _State = Mapping[str, np.ndarray]
 
 _TOLERANCE = 1e-5
 _MOST_FEATURES = 2**20

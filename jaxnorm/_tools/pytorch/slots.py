@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from jaxnorm._common.checks import InputError, Shape
 from jaxnorm._tools.pytorch.tensors import KEYS
 from jaxnorm._tools.trees import Leaf, Path
 
-Weights: TypeAlias = Literal["gain", "offset"] | None
+type Weights = Literal["gain", "offset"] | None
+type Convert = Callable[[np.ndarray, Shape], np.ndarray]
 
 # TensorFlow's names, which BERT's checkpoints keep.
 _ALIASES = {"scale": ("gamma",), "bias": ("beta",)}
@@ -27,7 +28,7 @@ class Slot(NamedTuple):
     """Its current array, which may be abstract."""
     names: tuple[str, ...]
     """What its key may end in."""
-    convert: Callable[[np.ndarray, Shape], np.ndarray]
+    convert: Convert
     """Brings PyTorch's value to our layout, given the shape that one layer needs."""
     initial: float | None = None
     """If the key may be missing, the value that an abstract variable then gets."""

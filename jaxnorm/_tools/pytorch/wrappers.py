@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxnorm._common.checks import Shape
-from jaxnorm._tools.pytorch.slots import Layer, Misfit, Slot
+from jaxnorm._tools.pytorch.slots import Convert, Layer, Misfit, Slot
 from jaxnorm._tools.pytorch.tensors import kernel_layout
 from jaxnorm._tools.trees import Leaf, Path
 
@@ -40,6 +40,8 @@ class Parameter(NamedTuple):
     """Those of its weight norm, if they are known."""
     transposed: bool = True
     """False for the kernel of a `ConvTranspose` without `transpose_kernel`."""
+    spectrum_of_inputs: bool = False
+    """True for the kernel of a `ConvTranspose` whose spectral norm has the default axis."""
 
 
 def layers(path: Path, parameters: list[Parameter], arrays: Mapping[Path, Leaf]) -> list[Layer]:
@@ -69,7 +71,7 @@ def _names(parameter: Parameter, part: str | None) -> tuple[str, ...]:
 def _slots(parameter: Parameter, arrays: Mapping[Path, Leaf]) -> dict[Path, Slot]:
     paths = parameter.paths
     part = "direction" if "scale" in paths else "original" if "u" in paths else None
-    recipes = {
+    recipes: dict[str, tuple[tuple[str, ...], Convert]] = {
         "value": (_names(parameter, part), functools.partial(_value, parameter)),
         "scale": (_names(parameter, "scale"), functools.partial(_scale, parameter)),
         "u": (_names(parameter, "u"), _u),
@@ -89,6 +91,13 @@ def _value(parameter: Parameter, value: np.ndarray, shape: Shape) -> np.ndarray:
     swapped = kernel.ndim > 2 and kernel.shape != shape == kernel.swapaxes(-1, -2).shape
     if swapped or not parameter.transposed:
         raise Misfit("is a transposed convolution's. Build that with transpose_kernel=True")
+    # For any other kernel, the length of u shows whether the axis is right.
+    if parameter.spectrum_of_inputs and kernel.shape[-1] == kernel.shape[-2]:
+        raise Misfit(
+            "is a transposed convolution's, whose spectral norm PyTorch takes along the outputs. "
+            "Give jaxnorm's SpectralNorm feature_axis=-2 for a transposed convolution, or "
+            f"feature_axis={kernel.ndim - 1} if PyTorch was given dim=0"
+        )
     return kernel
 
 
