@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 # Pages that train or export models, and take too long for the quick tests.
-_SLOW_PAGES = {"transformers.md", "vision.md", "export.md"}
+_SLOW_PAGES = {"tutorial.md", "transformers.md", "vision.md", "export.md"}
 
 # tests/external/onnx_export.py runs this page, where jax2onnx is installed.
 collect_ignore = ["docs/onnx.md"]

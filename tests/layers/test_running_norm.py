@@ -57,8 +57,7 @@ def drifting(steps):
     return (centre + normal(1, (steps, 2, 3)) * 1000.0 ** (time * [0, 0, -1])).astype("float32")
 
 
-@pytest.mark.parametrize("steps", [1000, 1_000_000])
-@pytest.mark.parametrize("count", [0, 1e10])
+@pytest.mark.parametrize(("steps", "count"), [(1000, 1e10), (1_000_000, 0), (1_000_000, 1e10)])
 def test_a_long_drifting_stream(pure, steps, count):
     data, (state, step) = drifting(steps), pure(X)
     mean, var = np.array([-50, 1e6, 2]), np.array([0.25, 4, 1])

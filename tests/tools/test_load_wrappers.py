@@ -93,7 +93,7 @@ def test_a_partitioned_linen_kernel():
     [
         ("WeightNorm", {"feature_axes": -2}, r"WeightNorm with feature_axes=\(-1,\)"),
         ("WeightNorm", {"inner": {"transpose_kernel": False}}, "with transpose_kernel=True"),
-        ("SpectralNorm", {}, "feature_axis .* -2 for a transposed convolution"),
+        ("SpectralNorm", {}, "feature_axis.*-2 for a transposed convolution"),
     ],
 )
 def test_a_wrong_layout_names_the_option(api, wrapper, options, complaint):

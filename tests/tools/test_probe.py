@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+import jaxnorm
 from tests.helpers.support import assert_close, normal
 from tests.tools.test_from_torch import port, randomized  # noqa: F401
 
@@ -111,7 +112,7 @@ IMPOSTORS = {
 
 
 @pytest.mark.parametrize("case", [*IMPOSTORS, "updates twice"])
-def test_a_near_miss_is_refused(port, case):  # noqa: F811
+def test_a_near_miss_is_refused(case):
     layer = Written(IMPOSTORS[case], "weight") if case in IMPOSTORS else Twice(4)
     with pytest.raises(ValueError, match="none of them reproduces"):
-        port(layer)
+        jaxnorm.from_torch(layer)
