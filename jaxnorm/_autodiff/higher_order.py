@@ -69,17 +69,23 @@ def _backward_in_steps(request: Pass, arrays: Arrays) -> Arrays:
     results = xla.reference(
         dataclasses.replace(request, wanted=others), arrays._replace(dy=wide.dy)
     )
-    pulled, sums = formulas.pull_back(xp, problem, wide), arrays.sums
-    if pulled.dz is not None and sums is None:
-        if wide.scale is None or all(wide.scale.shape[axis] == 1 for axis in problem.axes):
-            sums = formulas.scaled(_sums(problem, arrays, pulled.dz), wide.scale)
-        else:
-            sums = _sums(problem, arrays, pulled.dz * wide.scale)
+    g, scale, sums = formulas.pull_back(xp, problem, wide).dz, wide.scale, arrays.sums
+    # Where the scale is constant along some summed axes, it is applied to the sums over those and
+    # to rstd, and not to each element. A transpose then takes fewer sums over x.
+    summed = (axis for axis in problem.axes if wide.x.shape[axis] != 1)
+    constant = tuple(axis for axis in summed if scale is None or scale.shape[axis] == 1)
+    if not constant:
+        g, scale, constant = None if g is None else formulas.times(g, scale), None, problem.axes
+    if g is not None and sums is None:
+        kept = [1 if axis in constant else size for axis, size in enumerate(g.shape, -g.ndim)]
+        statistics = jax.tree.map(lambda part: jnp.broadcast_to(part, kept), arrays.statistics)
+        inner = dataclasses.replace(problem, axes=constant)
+        parts = formulas.scaled(_sums(inner, arrays._replace(statistics=statistics), g), scale)
+        sums = jax.tree.map(lambda part: part.sum(problem.axes, keepdims=True), parts)
     if "dx" in request.wanted:
         coefficients = formulas.dx_coefficients(wide.statistics, sums, wide.dx_coefficients)
-        # With one factor for the scale and rstd, a transpose takes one sum over x for both.
-        factor = formulas.times(wide.statistics.rstd, wide.scale)
-        direct = plus(_product(pulled.dz, factor), wide.d_x_plus_residual)
+        factor = formulas.times(wide.statistics.rstd, scale)
+        direct = plus(_product(g, factor), wide.d_x_plus_residual)
         dx = plus(plus(direct, _affine(problem, arrays, coefficients)), jnp.zeros_like(wide.x))
         results = results._replace(dx=dx.astype(arrays.x.dtype))
     return request.select(results._replace(sums=sums))

@@ -264,6 +264,22 @@ def test_each_shard_of_an_explicit_mesh_runs_the_kernels(spec, layer, implementa
         assert {name for _, name in implementations_in(ours, *args)} == {implementation}
 
 
+@pytest.mark.parametrize("spec", [P("data"), P("data", None, "model")], ids=str)
+def test_forward_mode_and_second_order_under_an_explicit_mesh(spec):
+    def loss(x, scale):
+        x = jaxnorm.group_norm(jaxnorm.batch_norm(x, scale)[0], scale, num_groups=4)
+        return jnp.sin(jaxnorm.layer_norm(x, scale)).sum()
+
+    def derivatives(x, scale):
+        penalty = jax.grad(lambda *args: (jax.grad(loss)(*args) ** 2).sum(), (0, 1))(x, scale)
+        return penalty, jax.jvp(jax.grad(loss), (x, scale), (jnp.sin(x), scale))[1]
+
+    args = normal(0, (32, 6, 32)), normal(1, (32,))
+    expected = jax.jit(derivatives)(*args)
+    with jax.set_mesh(_mesh(AxisType.Explicit, (2, 2), ("data", "model"))):
+        assert_close(jax.jit(derivatives)(*jax.device_put(args, (spec, P()))), expected, 1e-5)
+
+
 def test_a_partly_manual_mesh_stays_on_xla():
     mesh = _mesh(shape=(2, 2), names=("data", "model"))
     x, loss = normal(0, (64, 64)), lambda f: lambda x: jnp.sin(f(x)).sum()
