@@ -11,14 +11,17 @@ from jaxnorm._functions.batch import batch_norm, batch_norm_inference, moments, 
 from jaxnorm._functions.call import Moments
 from jaxnorm._functions.fold import fold_batch_norm
 from jaxnorm._functions.group import group_norm, instance_norm, l2_normalize
+from jaxnorm._functions.implementation import use_implementation
 from jaxnorm._functions.layer import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxnorm._functions.merge import merge_moments
 from jaxnorm._linen.batch import BatchNorm, ConditionalBatchNorm, ConvBatchNorm
 from jaxnorm._linen.intercept import intercept
 from jaxnorm._linen.norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm._linen.stream import RunningNorm
 from jaxnorm._linen.weights import SpectralNorm, WeightNorm
 from jaxnorm._tools.fold.linen import fold
 from jaxnorm._tools.fuse.core import fuse
+from jaxnorm._tools.mask.linen import norm_mask
 from jaxnorm._tools.pytorch.linen import from_torch, load_torch
 from jaxnorm._tools.pytorch.tensors import conv_kernel_from_torch, dense_kernel_from_torch
 from jaxnorm._tools.statistics.diagnosis import Diagnosis
@@ -49,6 +52,7 @@ __all__ = [
     "LayerNorm",
     "Moments",
     "RMSNorm",
+    "RunningNorm",
     "SpectralNorm",
     "WeightNorm",
     "add_layer_norm",
@@ -71,8 +75,10 @@ __all__ = [
     "load_torch",
     "merge_moments",
     "moments",
+    "norm_mask",
     "normalize",
     "recalibrate",
     "rms_norm",
+    "use_implementation",
     "which_implementation",
 ]

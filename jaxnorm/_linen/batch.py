@@ -5,7 +5,6 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import errors
 from jax.nn import initializers
 from jax.typing import ArrayLike, DTypeLike
 
@@ -20,11 +19,11 @@ from jaxnorm._layers.settings import BatchOptions, BatchSettings, Limits
 from jaxnorm._linen import base
 
 
-class _BatchExtras(BatchOptions, base.Extras, kw_only=True):
+class BatchExtras(BatchOptions, base.Extras, kw_only=True):
     """Gives a module batch norm's options as keyword-only attributes."""
 
 
-class _KeywordBatchNorm(_BatchExtras, kw_only=True):
+class _KeywordBatchNorm(BatchExtras, kw_only=True):
     """Flax's attributes again, as keywords, for layers with positional ones of their own."""
 
     use_running_average: bool | None = None
@@ -96,22 +95,15 @@ def _store(module: nn.Module, variables: _Variables, step: batch.Step) -> jax.Ar
     """Sows and stores what the step produced, and returns its output."""
     if module.sow_moments and step.moments is not None:
         module.sow("intermediates", "moments", step.moments)
-    try:
+    with base.storing("To use batch statistics and store nothing, pass update_stats=False."):
         for name, value in (step.updated or {}).items():
             variables.running[name].value = value
         if variables.accumulator is not None and step.accumulator is not None:
             variables.accumulator.value = step.accumulator
-    except errors.ModifyScopeVariableError as error:
-        error.add_note(
-            "To train, pass mutable=['batch_stats'] to apply. To evaluate, pass "
-            "use_running_average=True; to use batch statistics and store nothing, "
-            "update_stats=False."
-        )
-        raise
     return step.y
 
 
-class BatchNorm(nn.BatchNorm, _BatchExtras):
+class BatchNorm(nn.BatchNorm, BatchExtras):
     """`flax.linen.BatchNorm`, with the same attributes and variables.
 
     A channel whose batch statistics are non-finite or empty keeps its running values. Running

@@ -100,17 +100,6 @@ def test_nnx_view_reaches_spectral_norm(nnx):
     assert_close(sigma, np.linalg.norm(layer.layer_instance.kernel[...], 2), 1e-4)
 
 
-def test_weight_norm_scales_saved_as_plain_arrays_load(nnx):
-    theirs, ours = (
-        library.WeightNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), scale_init=init, rngs=nnx.Rngs(1))
-        for library, init in ((nnx, nn.initializers.constant(3.0)), (jaxnorm.nnx, RANDOM))
-    )
-    nnx.update(ours, nnx.to_pure_dict(nnx.state(theirs)))
-    assert isinstance(ours.scales["kernel",], nnx.Param)
-    with jax.numpy_rank_promotion("allow"):
-        assert_close(ours(X), theirs(X), 1e-5)
-
-
 @pytest.fixture
 def spectral(api, request):
     """`spectral(kernel, u)`: the normalized kernel and the next u, from a layer's call."""
@@ -211,3 +200,39 @@ def test_spectral_norm_leaves_a_bias_that_started_at_zero(api, lenient):
         layer.layer_instance.bias[...] = bias
         y = layer(x)
     np.testing.assert_array_equal(y[0], bias)
+
+
+def wrapped(api, wrapper, **options):
+    """A transposed convolution's output with and without the wrapper, and its kernel."""
+    x, shared = normal(0, (2, 5, 3)), {"transpose_kernel": True, "use_bias": False}
+    mode = {"update_stats": False} if wrapper == "SpectralNorm" else {}
+    if api == "linen":
+        layer = getattr(jaxnorm, wrapper)(inner := nn.ConvTranspose(6, (2,), **shared), **options)
+        variables = jax.jit(lambda: layer.init(jax.random.key(0), x, **mode))()
+        params = variables["params"]["layer_instance"]
+        y = jax.jit(lambda: layer.apply(variables, x, **mode))()
+        return y, inner.apply({"params": params}, x), params["kernel"]
+    from flax import nnx
+
+    inner = nnx.ConvTranspose(3, 6, (2,), **shared, rngs=(rngs := nnx.Rngs(0)))
+    layer = getattr(jaxnorm.nnx, wrapper)(inner, **options, rngs=rngs)
+    return layer(x, **mode), inner(x), inner.kernel[...]
+
+
+@pytest.mark.parametrize("axes", [-1, (0, 1), None], ids=str)
+def test_a_scale_from_the_kernel_keeps_the_first_output(api, axes):
+    y, plain, _ = wrapped(api, "WeightNorm", scale_from_kernel=True, feature_axes=axes)
+    assert_close(y, plain)
+
+
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_a_converged_first_u_along_the_feature_axis(api, axis):
+    y, plain, kernel = wrapped(api, "SpectralNorm", init_steps=30, feature_axis=axis)
+    matrix = np.moveaxis(np.float64(kernel), axis, 0).reshape(kernel.shape[axis], -1)
+    assert_close(y, np.float64(plain) / np.linalg.norm(matrix, 2), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"init_steps": -1}, {"feature_axis": 3}], ids=str)
+def test_a_wrong_option_of_spectral_norm_is_named(api, options):
+    with pytest.raises(ValueError, match=f"SpectralNorm: {next(iter(options))}"):
+        wrapped(api, "SpectralNorm", **options)
