@@ -443,6 +443,16 @@ def test_a_named_implementation_wins_over_that_of_fuse(on_cpu):
     assert found == {"rms_norm": "xla", "layer_norm": "autodiff", "batch_norm": "autodiff"}
 
 
+@pytest.mark.parametrize(("named", "expected"), [("xla", "xla"), (None, "autodiff")])
+def test_the_implementation_of_fuse_wins_over_the_default(named, expected, on_cpu):
+    body = jax.checkpoint(lambda x: (_ours(x), norm(x, axes=(0, 1))))
+    fused = jaxnorm.fuse(body, implementation=named)
+    jax.eval_shape(fused, X)
+    with jaxnorm.use_implementation("autodiff"):
+        choices = jaxnorm.which_implementation(fused, X)
+    assert [choice.implementation for choice in choices] == [expected] * 2
+
+
 def test_a_symbolic_batch_can_be_exported():
     kind = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 8"), "float32")
     exported = jax.export.export(jax.jit(jaxnorm.fuse(_our_block)))(kind, W)

@@ -10,7 +10,6 @@ from jaxnorm._common import checks
 from jaxnorm._common.graph import Node
 from jaxnorm._functions import call
 from jaxnorm._functions.call import Arguments, Results
-from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse import views
 from jaxnorm._tools.fuse.neighbours import Fusion
 from jaxnorm._tools.fuse.norms import Arrays, Norm
@@ -26,9 +25,7 @@ def operands(fusion: Fusion) -> list[Node]:
     return nodes
 
 
-def run(
-    fusion: Fusion, values: Arrays, wanted: list[Node], implementation: Implementation | None
-) -> dict[Node, jax.Array]:
+def run(fusion: Fusion, values: Arrays, wanted: list[Node]) -> dict[Node, jax.Array]:
     """The values of the fusion's end, of the sum if it adds, and of the `wanted` other nodes."""
     norm = fusion.norm
     x, *addend = (norm.view_x(values[node]) for node in fusion.addends or [norm.x])
@@ -47,7 +44,7 @@ def run(
         activation=fusion.activation or norm.options.activation,
         unfused=False,
         dtype=returned.aval.dtype,
-        implementation=norm.options.implementation or checks.implementation(implementation),
+        implementation=checks.implementation(norm.options.implementation),
     )
 
     def compute(arrays: dict[str, jax.Array]) -> Results:
@@ -84,17 +81,13 @@ def _mapped(
     return function
 
 
-def measure(
-    norm: Norm, values: Arrays, wanted: list[Node], implementation: Implementation | None
-) -> dict[Node, jax.Array]:
+def measure(norm: Norm, values: Arrays, wanted: list[Node]) -> dict[Node, jax.Array]:
     """The statistics of a recognized norm alone, for where they are needed before it can run."""
     arrays = {"x": norm.view_x(values[norm.x])}
     if norm.mask:
         arrays["mask"] = norm.mask(values)
     geometry = norm.geometry._replace(layer="moments", outputs=("moments",))
-    options = norm.options._replace(
-        full_range=True, implementation=checks.implementation(implementation)
-    )
+    options = norm.options._replace(full_range=True, implementation=checks.implementation(None))
     results = call.run(geometry, options, Arguments(arrays, 1.0))
     return {node: views.like(norm.others[node](results), node.aval) for node in wanted}
 

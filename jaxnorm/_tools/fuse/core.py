@@ -1,5 +1,6 @@
 """`fuse` itself: traces a function, and runs what the rewriter makes of it."""
 
+import contextlib
 import functools
 import os
 import warnings
@@ -47,11 +48,12 @@ def fuse[**Arguments, Result](
         [-1.342 -0.447  0.447  1.342]
     """
     check(function, implementation)
-    rewriter = Rewriter(implementation)
+    rewriter = Rewriter()
 
     @functools.wraps(function, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return run(rewriter, function, *args, **kwargs)
+        with using(implementation):
+            return run(rewriter, function, *args, **kwargs)
 
     return fused
 
@@ -64,6 +66,11 @@ def check(function: object, implementation: Implementation | None) -> None:
                 f"function must be callable, but is {type(function).__name__}. Pass the forward "
                 "function, such as model.apply, and not its result."
             )
+
+
+def using(implementation: Implementation | None) -> contextlib.AbstractContextManager[object]:
+    """As `use_implementation`, but None keeps the choice that is in force."""
+    return checks.default_implementation(checks.implementation(implementation))
 
 
 def _on_device(argument: object) -> object:

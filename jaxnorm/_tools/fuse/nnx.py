@@ -32,7 +32,7 @@ def fuse[**Arguments, Result](
         [1.]
     """
     core.check(function, implementation)
-    rewriter = Rewriter(implementation)
+    rewriter = Rewriter()
     # A module that is called, or whose method is, has to be carried as an argument too.
     target: Callable[..., Any] = function
     bound: tuple[object, ...] = ()
@@ -46,6 +46,7 @@ def fuse[**Arguments, Result](
 
     @functools.wraps(function, updated=())
     def fused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return lifted((*bound, *args), kwargs)
+        with core.using(implementation):
+            return lifted((*bound, *args), kwargs)
 
     return fused

@@ -19,7 +19,6 @@ from jaxnorm._common.graph import REARRANGEMENTS, Graph, Node, Step
 from jaxnorm._common.omissions import Omission
 from jaxnorm._functions import marks
 from jaxnorm._functions.chain import CUSTOM_RULES, ELEMENTWISE
-from jaxnorm._maths.problem import Implementation
 from jaxnorm._tools.fuse import calls, neighbours, norms, recognition
 from jaxnorm._tools.fuse.neighbours import Fusion
 from jaxnorm._tools.fuse.values import DEVICE_SUMS
@@ -52,8 +51,7 @@ class _Task(NamedTuple):
 class Rewriter:
     """Serves one fused function. A body that is called many times is rewritten once."""
 
-    def __init__(self, implementation: Implementation | None) -> None:
-        self._implementation = implementation
+    def __init__(self) -> None:
         self._bodies: weakref.WeakKeyDictionary[Any, tuple[Any, Findings]] = (
             weakref.WeakKeyDictionary()
         )
@@ -87,7 +85,7 @@ class Rewriter:
 
         def run(compute: Callable[..., Any], norm: norms.Norm, values: norms.Arrays) -> Any:
             wanted = [node for node in norm.others if node in needed and node not in values]
-            return compute(values, wanted, self._implementation).items()
+            return compute(values, wanted).items()
 
         fused = {}
         for fusion in fusions:
