@@ -140,7 +140,7 @@ def register_partitioning(primitive: Primitive, expand: Callable[..., Flat]) -> 
     def partition(in_avals: object, out_avals: object, *args: object, **params: object) -> object:
         if not jax.sharding.get_abstract_mesh().explicit_axes:
             return primitive.bind(*args, **params)
-        rule = mlir.partition_fun(expand(**params), multiple_results=True)  # type: ignore[attr-defined]
+        rule = mlir.partition_fun(expand(**params), multiple_results=True)
         return rule(in_avals, out_avals, *args)
 
     mlir.decompose_partition_rules[primitive] = partition

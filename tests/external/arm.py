@@ -1,4 +1,4 @@
-"""The CPU kernels' values and gradients on Arm, against float64. Few, as they compile slowly there."""
+"""A few CPU kernels' values and gradients on Arm, against float64. `.ci/arm` runs this."""
 
 import functools
 import platform
