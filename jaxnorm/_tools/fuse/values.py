@@ -243,7 +243,7 @@ def _sum(value: Polynomial, node: Node, shape: Shape) -> Polynomial:
 
 def _exponential(value: Polynomial) -> Polynomial:
     value = dict(value)
-    offset = value.pop(frozenset(), 0)
+    offset = float(value.pop(frozenset(), 0))
     for atom in polynomials.atoms(value):
         exponent = value.get(frozenset({(atom, 1)}))
         if isinstance(atom.symbol, Logarithm) and len(value) == 1 and exponent in (-1, 1):
