@@ -12,6 +12,7 @@ nav:
       - flax.md
       - pytorch.md
       - adoption.md
+      - fuse.md
   - Using:
       - layers.md
       - functions.md

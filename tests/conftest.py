@@ -117,16 +117,8 @@ def lenient():
         yield
 
 
-@pytest.fixture
-def nnx():
-    """Flax 0.12.12's own NNX does not import on JAX 0.12.2."""
-    return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
-
-
 @pytest.fixture(params=["linen", "nnx"])
 def api(request):
-    if request.param == "nnx":
-        request.getfixturevalue("nnx")
     return request.param
 
 

@@ -8,7 +8,6 @@ runs the custom backward rule. When forward mode evaluates it, it runs the trans
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import jax
 from jax.core import ShapedArray
@@ -21,8 +20,8 @@ from jaxnorm._dispatch.primitive import register_partitioning
 from jaxnorm._dispatch.transforms import Dims, Flat, Leaves, MappedAxis, Tangents
 from jaxnorm._maths.problem import Arrays, ShiftedMoments
 
-_Arguments: TypeAlias = tuple[Arrays, ShiftedMoments | None]
-_Function: TypeAlias = Callable[[Arrays, ShiftedMoments | None], Arrays]
+type _Arguments = tuple[Arrays, ShiftedMoments | None]
+type _Function = Callable[[Arrays, ShiftedMoments | None], Arrays]
 
 tangent_p = Primitive("jaxnorm_tangent")
 tangent_p.multiple_results = True

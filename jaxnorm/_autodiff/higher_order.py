@@ -19,7 +19,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxnorm._autodiff import rules
-from jaxnorm._backends import xla
+from jaxnorm._common.dtypes import widened
 from jaxnorm._common.elementwise import xp
 from jaxnorm._dispatch import primitive, transforms
 from jaxnorm._dispatch.primitive import Fields
@@ -62,11 +62,11 @@ def _forward_by_rules(request: Pass, arrays: Arrays) -> Arrays:
 
 
 def _backward_in_steps(request: Pass, arrays: Arrays) -> Arrays:
-    problem, wide = request.problem, xla.widened(request.problem, arrays)
+    problem, wide = request.problem, widened(request.problem, arrays)
     assert wide.statistics is not None
     # Both uses share one widened dy, so that a transpose rounds their total once.
     others = tuple(name for name in request.wanted if name not in ("sums", "dx"))
-    results = xla.reference(
+    results = primitive.reference(
         dataclasses.replace(request, wanted=others), arrays._replace(dy=wide.dy)
     )
     g, scale, sums = formulas.pull_back(xp, problem, wide).dz, wide.scale, arrays.sums
@@ -95,11 +95,11 @@ def _equivalent(request: Pass, arrays: Arrays) -> Callable[[Pass, Arrays], Array
     """The form of a pass that is best to differentiate or transpose."""
     problem = request.problem
     if problem.denominator == "norm":  # Its statistics follow from the moments in another way.
-        return xla.reference
+        return primitive.reference
     if arrays.statistics is None:
         return _forward_by_rules
     plain = not problem.fixed and arrays.mask is None
-    return _backward_in_steps if request.direction == "backward" and plain else xla.reference
+    return _backward_in_steps if request.direction == "backward" and plain else primitive.reference
 
 
 def _product(left: Any, right: Any) -> Any:
@@ -146,6 +146,11 @@ def _leaves_like(fields: Fields, arrays: Arrays) -> list[jax.Array | None]:
     return [found.get(path) for path in fields.paths()]
 
 
+def _sum_to(value: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes the broadcast of a coefficient that `vmap` did not map."""
+    return value.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+
+
 def _jvp(
     primals: Leaves, tangents: Tangents, *, request: Pass, fields: Fields
 ) -> tuple[Leaves, Tangents]:
@@ -177,12 +182,10 @@ def _transpose(
     if not request.linear:
         function = primitive.flat(request, fields, _equivalent(request, arrays))
         return transforms.transpose(function, args, cotangents)
-    results = Fields(jax.tree.structure(xla.result_types(request, arrays)))
+    results = primitive.result_fields(request, arrays)
     pulled = _leaves_like(fields, _linear_transpose(request, arrays, _present(results, cotangents)))
     return [
-        xla.sum_to(cotangent, arg.shape, xla.Compilation())
-        if free and cotangent is not None
-        else None
+        _sum_to(cotangent, arg.shape) if free and cotangent is not None else None
         for cotangent, arg, free in zip(pulled, known, undefined, strict=True)
     ]
 

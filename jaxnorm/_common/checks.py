@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeGuard, get_args
+from typing import Any, TypeGuard, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from jaxnorm._maths.problem import Devices, Implementation
 
-Axes: TypeAlias = int | Sequence[int]
-AxisName: TypeAlias = Hashable | Sequence[Hashable]
-Groups: TypeAlias = Sequence[Sequence[int]] | None
-Shape: TypeAlias = tuple[int, ...]
+type Axes = int | Sequence[int]
+type AxisName = Hashable | Sequence[Hashable]
+type Groups = Sequence[Sequence[int]] | None
+type Shape = tuple[int, ...]
 
 default_implementation = jax.make_user_context(None)
 """What `use_implementation` has set. As a user context it is part of JAX's cache keys."""
@@ -152,8 +152,8 @@ def implementation(value: Implementation | None) -> Implementation | None:
     """The named implementation, or else the one that `use_implementation` has set."""
     if value is None:
         return default_implementation.value
-    if value not in get_args(Implementation):
-        names = ", ".join(map(repr, get_args(Implementation)))
+    if value not in get_args(Implementation.__value__):
+        names = ", ".join(map(repr, get_args(Implementation.__value__)))
         raise InputError(f"implementation must be None or one of {names}, but is {value!r}.")
     return value
 

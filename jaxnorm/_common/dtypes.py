@@ -6,6 +6,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorm._maths.problem import Arrays, Problem
+
 
 def promote(*values: ArrayLike | DTypeLike | None) -> np.dtype:
     """The common floating dtype, whatever JAX's promotion mode. Integers count as float32."""
@@ -24,6 +26,13 @@ def widen(x: jax.Array) -> jax.Array:
         return x
     # With float16's own exponent, this would flush its subnormal numbers to 0.
     return lax.reduce_precision(x.astype("float32"), 8, jnp.finfo(x.dtype).nmant)
+
+
+def widened(problem: Problem, arrays: Arrays) -> Arrays:
+    """The arrays in the dtype that the problem is computed in."""
+    floats = arrays._replace(x=widen(arrays.x), mask=None)
+    wide = jax.tree.map(lambda array: array.astype(problem.compute_dtype), floats)
+    return wide._replace(mask=arrays.mask)
 
 
 def add_residual(x: jax.Array, residual: jax.Array | None) -> jax.Array:

@@ -4,11 +4,8 @@ JAX transposes these casts itself, which is how a parameter's gradient gets summ
 """
 
 from collections.abc import Hashable
-from typing import TypeVar
 
 import jax
-
-Tree = TypeVar("Tree")
 
 
 def varying(tree: object) -> frozenset[Hashable]:
@@ -17,7 +14,7 @@ def varying(tree: object) -> frozenset[Hashable]:
     return frozenset().union(*(kind.manual_axis_type.varying for kind in types))
 
 
-def vary_together(tree: Tree) -> Tree:
+def vary_together[Tree](tree: Tree) -> Tree:
     """Casts all arrays to vary along the same axes."""
     wanted = varying(tree)
 
@@ -28,7 +25,7 @@ def vary_together(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
-def shard_like(x: jax.Array, tree: Tree) -> Tree:
+def shard_like[Tree](x: jax.Array, tree: Tree) -> Tree:
     """Under an explicit mesh, shards each array as x is, along the axes that it spans."""
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:

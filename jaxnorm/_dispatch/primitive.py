@@ -45,14 +45,20 @@ def run(request: Pass, arrays: Arrays) -> Arrays:
     """Computes the wanted arrays on whichever back end lowering picks."""
     leaves, tree = jax.tree.flatten(arrays)
     results = pass_p.bind(*leaves, request=request, fields=Fields(tree))
-    return jax.tree.unflatten(jax.tree.structure(xla.result_types(request, arrays)), results)
+    return result_fields(request, arrays).unflatten(results)
+
+
+def result_fields(request: Pass, arrays: Arrays) -> Fields:
+    return Fields(jax.tree.structure(xla.result_types(request, arrays)))
 
 
 plain = xla.run
 """The same pass as plain JAX operations, with no primitive."""
+reference = xla.reference
+"""`plain`, with a cache of its traces."""
 
 
-def flat(request: Pass, fields: Fields, backend: Callable[..., Arrays] = xla.reference) -> Flat:
+def flat(request: Pass, fields: Fields, backend: Callable[..., Arrays] = reference) -> Flat:
     return lambda *leaves: jax.tree.leaves(backend(request, fields.unflatten(leaves)))
 
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxnorm._backends import xla
 from jaxnorm._common import pooling
+from jaxnorm._common.dtypes import widened
 from jaxnorm._common.elementwise import xp
 from jaxnorm._maths import moments
 from jaxnorm._maths.problem import Arrays, Devices, Pass, Result
@@ -78,7 +79,7 @@ def run(kernel: Runner, request: Pass, arrays: Arrays) -> Arrays:
         problem = request.problem
         if request.direction == "backward":
             # With wide parameters, their gradients are summed across shards before being rounded.
-            wide = xla.widened(problem, local)
+            wide = widened(problem, local)
             results = kernel(request, local._replace(scale=wide.scale, bias=wide.bias))
             return jax.tree.map(add_up, results, types)
         if local.statistics is not None or not (names := _mesh_axes(arrays.x, problem.axes)):

@@ -1,18 +1,16 @@
 """Transformation rules for a primitive that stands for a plain JAX function."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
 import jax
 from jax.interpreters import ad
 
-_Result = TypeVar("_Result")
-
-Leaves: TypeAlias = Sequence[jax.Array]
-Flat: TypeAlias = Callable[..., Leaves]
+type Leaves = Sequence[jax.Array]
+type Flat = Callable[..., Leaves]
 """A function from arrays to a sequence of arrays."""
-Tangents: TypeAlias = Sequence[jax.Array | ad.Zero]
-Dims: TypeAlias = Sequence[int | None]
+type Tangents = Sequence[jax.Array | ad.Zero]
+type Dims = Sequence[int | None]
 """For each array, the axis that `vmap` maps, if any."""
 
 
@@ -36,12 +34,12 @@ def struct(aval: jax.core.ShapedArray) -> jax.ShapeDtypeStruct:
     )
 
 
-def partial(
-    function: Callable[..., _Result], args: Sequence[object], free: Sequence[int]
-) -> Callable[..., _Result]:
+def partial[Result](
+    function: Callable[..., Result], args: Sequence[object], free: Sequence[int]
+) -> Callable[..., Result]:
     """The function of the arguments at `free` alone, with the others held at `args`."""
 
-    def of_free(*values: object) -> _Result:
+    def of_free(*values: object) -> Result:
         chosen = dict(zip(free, values, strict=True))
         return function(*(chosen.get(index, arg) for index, arg in enumerate(args)))
 

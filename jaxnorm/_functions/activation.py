@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 
@@ -12,7 +12,7 @@ from jaxnorm._common.graph import REARRANGEMENTS
 from jaxnorm._functions import chain, purity
 from jaxnorm._maths.activations import DEFAULT_PARAMETERS, FORMULAS, Activation
 
-ActivationLike: TypeAlias = str | tuple[str, float] | Callable[[jax.Array], jax.Array] | None
+type ActivationLike = str | tuple[str, float] | Callable[[jax.Array], jax.Array] | None
 
 
 def parse(value: object) -> tuple[Activation | None, Callable[[jax.Array], jax.Array] | None]:

@@ -3,10 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import ParamSpec, TypeVar
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 _AXES = ("reduction_axes", "feature_axes", "feature_axis", "axes", "axis")
 _MODES = ("train", "training", "is_training", "use_running_average")
@@ -15,12 +11,14 @@ _WIDTHS = ("normalized_shape", "num_channels", "num_features", "features")
 _OUR_NAMES = {"eps": "epsilon", "weight": "scale", "gamma": "scale", "beta": "bias"}
 
 
-def advise_on_keywords(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def advise_on_keywords[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Adds to Python's complaint about such a keyword what this function takes in its place."""
     accepted = inspect.signature(function).parameters
 
     @functools.wraps(function)
-    def advised(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+    def advised(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         try:
             return function(*args, **keywords)
         except TypeError as error:

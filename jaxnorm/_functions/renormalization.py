@@ -7,7 +7,7 @@ r and d count as constants in every derivative, so what is left is a plain batch
 """
 
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxnorm._common.elementwise import xp
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Problem
 
-Limits: TypeAlias = tuple[ArrayLike, ArrayLike]
+type Limits = tuple[ArrayLike, ArrayLike]
 
 
 class Correction(NamedTuple):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,9 @@ from jaxnorm._layers.norm import Inputs
 from jaxnorm._layers.running import Running
 from jaxnorm._layers.settings import BatchSettings
 
-PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
-PaddingMode: TypeAlias = Literal["constant", "reflect", "edge"]
+type PerAxis = int | Sequence[int]
+type Padding = str | int | Sequence[int | tuple[int, int]]
+type PaddingMode = Literal["constant", "reflect", "edge"]
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,8 +12,6 @@ from jax.typing import ArrayLike
 from jaxnorm._layers import weights
 from jaxnorm._linen import base
 from jaxnorm._maths.problem import Implementation
-
-_Tree = TypeVar("_Tree")
 
 
 class _WeightExtras(nn.Module, kw_only=True):
@@ -37,7 +35,7 @@ def _call_wrapped(
 ) -> object:
     """Calls the wrapped layer, with `transform(path, value)` in the place of each variable."""
 
-    def normalize(variables: _Tree) -> _Tree:
+    def normalize[Tree](variables: Tree) -> Tree:
         with base.error_context(module):
             return jax.tree.map_with_path(transform, variables)
 

@@ -5,7 +5,7 @@ At a kink the derivative is the one that `jax.nn` takes, and a NaN stays a NaN.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jaxnorm._maths import programs
 from jaxnorm._maths.namespace import Namespace, Operand
@@ -13,7 +13,7 @@ from jaxnorm._maths.namespace import Namespace, Operand
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
 
-_ValueAndPullBack: TypeAlias = tuple[Operand, Callable[[Operand], Operand]]
+type _ValueAndPullBack = tuple[Operand, Callable[[Operand], Operand]]
 """The value at z, and the function from dy to dz, as `jax.vjp` returns them."""
 
 

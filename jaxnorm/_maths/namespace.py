@@ -1,8 +1,8 @@
 """What the formulas need from a back end, so that XLA and the kernels can run the same lines."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
-Operand: TypeAlias = Any
+type Operand = Any
 """A JAX array, a kernel's stand-in for one, or `None` where the array is absent.
 
 These share only their arithmetic operators, and which are absent depends on the call, so a type

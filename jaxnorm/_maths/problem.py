@@ -6,16 +6,16 @@ scalar. A field is `None` where the array is absent.
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.namespace import Operand
 
-Implementation: TypeAlias = Literal["xla", "numba", "mosaic", "autodiff"]
+type Implementation = Literal["xla", "numba", "mosaic", "autodiff"]
 
-Denominator: TypeAlias = Literal["variance", "mean_square", "norm", "std"]
+type Denominator = Literal["variance", "mean_square", "norm", "std"]
 """What x is divided by: sqrt(var + eps), sqrt(mean(x^2) + eps), max(|x|, eps) or a given std."""
 
 
@@ -145,7 +145,7 @@ class Arrays(NamedTuple):
     dresidual: Operand = None
 
 
-Result: TypeAlias = Literal[
+type Result = Literal[
     "y", "x_plus_residual", "moments", "statistics", "sums", "dx", "dscale", "dbias", "dresidual"
 ]
 """The fields of `Arrays` that a back end can be asked for."""

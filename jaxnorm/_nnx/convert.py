@@ -1,7 +1,7 @@
 """Putting our layers in the place of Flax's."""
 
 import functools
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,8 +12,6 @@ from jaxnorm._common import checks
 from jaxnorm._layers import overrides
 from jaxnorm._maths.problem import Implementation
 from jaxnorm._nnx import batch, norms, weights
-
-Model = TypeVar("Model")
 
 _OURS: dict[object, type[nnx.Module]] = {
     getattr(normalization, ours.__name__).__call__: ours
@@ -41,7 +39,7 @@ def modules(model: Any) -> dict[PathParts, nnx.Module]:
     return found
 
 
-def copy(model: Model) -> Model:
+def copy[Model](model: Model) -> Model:
     """Copies the modules and variables, but not the arrays. What was shared stays shared."""
     modules(model)  # Raises for anything but an NNX model.
     return nnx.clone(model, graph=True)
@@ -91,7 +89,7 @@ def make_ours(layer: nnx.Module, implementation: Implementation | None = None) -
     return True
 
 
-def converted(model: Model, implementation: Implementation | None = None) -> Model:
+def converted[Model](model: Model, implementation: Implementation | None = None) -> Model:
     """`convert`, with no options and no warning."""
     model = copy(model)
     for layer in modules(model).values():
@@ -108,7 +106,7 @@ def _override(layer: batch.BatchNorm, options: dict[str, object]) -> None:
         layer.count = nnx.BatchStat(jnp.zeros(layer.mean.shape, jnp.float32))
 
 
-def convert(
+def convert[Model](
     model: Model,
     *,
     implementation: Implementation | None = None,

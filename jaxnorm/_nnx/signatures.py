@@ -6,7 +6,7 @@ The defaults are not repeated here. They come from Flax's signatures and from `B
 import collections
 import inspect
 from collections.abc import Mapping
-from typing import TypedDict, TypeVar, get_args
+from typing import TypedDict, get_args
 
 from flax import nnx
 from flax.typing import PromoteDtypeFn
@@ -17,10 +17,8 @@ from jaxnorm._common.checks import Axes, AxisName, Groups
 from jaxnorm._layers.settings import ActivationLike, BatchKeywords, BatchOptions
 from jaxnorm._maths.problem import Implementation
 
-_Layer = TypeVar("_Layer", bound=type)
 
-
-def spelled_out(layer: _Layer) -> _Layer:
+def spelled_out[Layer: type](layer: Layer) -> Layer:
     """Expands `**keywords`, with their defaults, in the signature that `help` shows."""
     constructor, *inherited = (
         vars(kind)["__init__"] for kind in layer.__mro__ if "__init__" in vars(kind)

@@ -1,15 +1,13 @@
 """A model's variables by path. Each is an array, or a pytree that wraps one in metadata."""
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from flax.typing import PathParts
 
-Path: TypeAlias = PathParts
-Leaf: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-Variable = TypeVar("Variable")
+type Path = PathParts
+type Leaf = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def name(path: Path) -> str:
@@ -26,11 +24,11 @@ def arrays_in(variables: Mapping[Path, object]) -> dict[Path, Leaf]:
     return {
         path: leaves[0]
         for path, leaves in held.items()
-        if len(leaves) == 1 and isinstance(leaves[0], Leaf)
+        if len(leaves) == 1 and isinstance(leaves[0], Leaf.__value__)
     }
 
 
-def with_arrays(
+def with_arrays[Variable](
     variables: dict[Path, Variable], arrays: Mapping[Path, Leaf]
 ) -> dict[Path, Variable]:
     """The variables with these arrays in the place of the old ones, and the same metadata."""

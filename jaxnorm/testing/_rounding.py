@@ -6,7 +6,6 @@ wrong formula stays as wrong as it was. So the variation of the results bounds r
 
 import contextlib
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +13,6 @@ import numpy as np
 from jaxnorm.testing._function import Function
 from jaxnorm.testing._layout import Vector, epsilon, magnitude
 from jaxnorm.testing._runtime import NoFloat64Error
-
-_Result = TypeVar("_Result")
 
 
 class Evaluation:
@@ -95,7 +92,9 @@ def beyond_rounding(actual: Evaluation, exact: Evaluation, entries: np.ndarray |
     return actual.excess(exact.value, entries)
 
 
-def with_reference(function: Function, point: Vector, work: Callable[[bool], _Result]) -> _Result:
+def with_reference[Result](
+    function: Function, point: Vector, work: Callable[[bool], Result]
+) -> Result:
     """Call `work(wide)`, with `wide` true if float64 can stand for the function.
 
     It cannot if the function refuses float64, or computes something else in it, as one does that

@@ -3,7 +3,7 @@
 import functools
 
 import jax
-from flax import traverse_util
+from flax import nnx, traverse_util
 
 import jaxnorm
 
@@ -67,9 +67,7 @@ class Linen:
 
 class NNX:
     def __init__(self, library, name, x, *extra, width=None, arguments=(), **options):
-        from flax import nnx
-
-        self.nnx, kind = nnx, getattr(library.nnx, name)
+        kind = getattr(library.nnx, name)
         self.module = kind(width or x.shape[-1], *arguments, rngs=nnx.Rngs(0), **options)
 
     def __call__(self, *args, **kwargs):
@@ -82,36 +80,36 @@ class NNX:
         getattr(self.module, name)[...] = value
 
     def state(self):
-        return self.nnx.to_pure_dict(self.nnx.state(self.module))
+        return nnx.to_pure_dict(nnx.state(self.module))
 
     def names(self):
         return set(self.state())
 
     def cast(self, dtype):
-        state = jax.tree.map(lambda array: array.astype(dtype), self.nnx.state(self.module))
-        self.nnx.update(self.module, state)
+        state = jax.tree.map(lambda array: array.astype(dtype), nnx.state(self.module))
+        nnx.update(self.module, state)
 
     def repeat(self, steps, x):
         def step(_, module):
             module(x)
             return module
 
-        self.nnx.fori_loop(0, steps, step, self.module)
+        nnx.fori_loop(0, steps, step, self.module)
 
     def train(self):
         self.module.train()
 
     def grad(self, loss, x, *args, **kwargs):
-        graph, params, rest = self.nnx.split(self.module, self.nnx.Param, ...)
+        graph, params, rest = nnx.split(self.module, nnx.Param, ...)
 
         def run(params, x):
-            return loss(self.nnx.merge(graph, params, rest, copy=True)(x, *args, **kwargs))
+            return loss(nnx.merge(graph, params, rest, copy=True)(x, *args, **kwargs))
 
         dparams, dx = jax.jit(jax.grad(run, (0, 1)))(params, x)
-        return self.nnx.to_pure_dict(dparams), dx
+        return nnx.to_pure_dict(dparams), dx
 
     def sown(self, x):
-        _, state = self.nnx.capture(self.module, self.nnx.Intermediate)(x)
+        _, state = nnx.capture(self.module, nnx.Intermediate)(x)
         return {"moments": state["moments"].get_value()}
 
     def recalibrate(self, *args, **kwargs):

@@ -10,7 +10,7 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import numpy as np
-from flax import serialization
+from flax import nnx, serialization
 
 import jaxnorm
 
@@ -49,8 +49,6 @@ def step(api, case, stored=None):
         variables = stored or layer.init(jax.random.key(0), *inputs, **mode)
         y, updates = layer.apply(variables, *inputs, mutable=["batch_stats"], **mode)
         return y, variables | updates
-    from flax import nnx
-
     rngs = nnx.Rngs(0 if stored is None else 1)
     arguments = [nnx.Linear(4, 2, rngs=rngs)] if arguments is None else [4, *arguments]
     layer = getattr(jaxnorm.nnx, name)(*arguments, rngs=rngs, **options)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers import modules
@@ -156,7 +157,7 @@ def test_complex_input_makes_the_running_mean_complex():
     )
 
 
-def test_gradients_flow_through_linens_running_statistics_only(nnx):
+def test_gradients_flow_through_linens_running_statistics_only():
     x = normal(0, (6, 4))
 
     def through(api, library):
@@ -180,7 +181,7 @@ def test_linen_uses_no_collective_during_init_and_keeps_partitioning():
     assert not variables["batch_stats"]["mean"].any()
 
 
-def test_nnx_modes_and_hooks(nnx):
+def test_nnx_modes_and_hooks():
     x, seen = normal(0, (6, 4)), []
 
     def hook(arrays, dtype):
@@ -213,7 +214,7 @@ def _linen_model(m):
     return type("Network", (nn.Module,), {"__call__": nn.compact(lambda self, x: network(x))})()
 
 
-def _nnx_model(m, nnx):
+def _nnx_model(m):
     rngs, linear = nnx.Rngs(0), lambda: nnx.Linear(8, 8, rngs=nnx.Rngs(0))
     layers = [m.BatchNorm(8, rngs=rngs), m.LayerNorm(8, rngs=rngs), m.RMSNorm(8, rngs=rngs)]
     layers += [
@@ -238,8 +239,7 @@ def test_orbax_checkpoints(api, direction, tmp_path, request):
         state, blank = (model.init(jax.random.key(0), x) for model in (source, target))
         apply = lambda model, state: model.apply(state, x)  # noqa: E731
     else:
-        nnx = request.getfixturevalue("nnx")
-        source, target = (_nnx_model(m, nnx) for m in (nnx, jaxnorm.nnx)[::direction])
+        source, target = (_nnx_model(m) for m in (nnx, jaxnorm.nnx)[::direction])
         state, blank = nnx.state(source), nnx.state(target)
         apply = lambda model, state: nnx.merge(nnx.graphdef(model), state, copy=True)(x)  # noqa: E731
     state = jax.tree.map(lambda leaf: leaf + np.abs(normal(1, leaf.shape)) / 4, state)

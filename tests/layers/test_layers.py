@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -324,8 +325,6 @@ def test_a_zero_centered_scale_starts_alike_however_it_is_wrapped(
     if partitioned and api == "linen":
         init = nn.with_logical_partitioning(init, ("model",))
     elif partitioned:
-        from flax import nnx
-
         init = nnx.with_partitioning(init, ("model",))
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("model",))):
         layer = build("RMSNorm", X, zero_centered_scale=True, scale_init=init)

@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from flax.errors import FlaxError
 
 import jaxnorm
@@ -149,7 +150,7 @@ def test_in_linen(name):
 
 
 @pytest.mark.parametrize("name", NNX)
-def test_in_nnx(name, nnx):
+def test_in_nnx(name):
     mistake, advice = NNX[name]
     assert_advice(lambda: mistake(nnx.Rngs(0)), advice)
 

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers import modules
@@ -40,7 +41,7 @@ def test_the_composite_layers_widen_too(build, name, arguments, labels):
     assert layer["mean"].dtype == layer["var"].dtype == "float32"
 
 
-def test_they_widen_under_nnx_jit(nnx):
+def test_they_widen_under_nnx_jit():
     layer = modules.NNX(jaxnorm, "BatchNorm", X)
     layer.cast("bfloat16")
     nnx.jit(lambda module: module(X))(layer.module)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, in_float64, normal
@@ -71,7 +72,7 @@ def test_a_linen_checkpoint_without_a_count_evaluates_and_is_not_overwritten():
     assert_close(updates["batch_stats"]["var"], 0.99 + 0.01 * x.var(0))
 
 
-def test_an_nnx_option_set_after_construction_asks_for_its_count(nnx):
+def test_an_nnx_option_set_after_construction_asks_for_its_count():
     layer = jaxnorm.nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     layer.momentum = None
     with pytest.raises(ValueError, match=r"BatchNorm.*`count`"):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -26,8 +27,6 @@ def pure(api):
                 return after["batch_stats"], y
 
             return layer.init(jax.random.key(0), x)["batch_stats"], step
-        from flax import nnx
-
         graph, initial = nnx.split(jaxnorm.nnx.RunningNorm(x.shape[-1], **options))
 
         def step(state, x, mask=None):
@@ -151,7 +150,7 @@ def test_narrow_statistics_widen_and_no_gradient_passes_through_them(build):
     assert {value.dtype.name for value in layer.state().values()} == {"float32"}
 
 
-def test_nnx_modes_and_the_layer_as_a_carry(nnx):
+def test_nnx_modes_and_the_layer_as_a_carry():
     def step(layer, x):
         layer(x)
         return layer

@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import jaxnorm
 from tests.helpers import stored
@@ -23,7 +23,7 @@ def test_variables_of_running_norm(api):
 
 
 @pytest.mark.filterwarnings("ignore")  # Orbax's own.
-def test_a_weight_norm_saved_by_flax_0_12_8(nnx):
+def test_a_weight_norm_saved_by_flax_0_12_8():
     ocp = pytest.importorskip("orbax.checkpoint")
     layer = jaxnorm.nnx.WeightNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(1)), rngs=nnx.Rngs(1))
     target = nnx.state(layer)
@@ -46,7 +46,7 @@ def check_record(file, api, case):
 
 
 @pytest.mark.parametrize(("name", "module"), [("BatchNorm", "batch"), ("LayerNorm", "norms")])
-def test_an_nnx_layer_pickled_by_0_1_0(nnx, name, module):
+def test_an_nnx_layer_pickled_by_0_1_0(name, module):
     layer = getattr(jaxnorm.nnx, name)(4, activation="relu", rngs=nnx.Rngs(0))
     # In protocol 2 a class's module is a line of text.
     new = pickle.dumps(layer, 2)

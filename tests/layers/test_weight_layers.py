@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -65,7 +66,7 @@ def test_spectral_norm_of_a_partitioned_kernel():
 
 
 @pytest.mark.parametrize("name", ["WeightNorm", "SpectralNorm"])
-def test_nnx_agrees_with_flax_and_leaves_the_kernel_alone(nnx, name, lenient):
+def test_nnx_agrees_with_flax_and_leaves_the_kernel_alone(name, lenient):
     ours, theirs = (
         getattr(library, name)(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
         for library in (jaxnorm.nnx, nnx)
@@ -82,14 +83,14 @@ def test_nnx_agrees_with_flax_and_leaves_the_kernel_alone(nnx, name, lenient):
     assert_close(found, expected, 1e-5)
 
 
-def test_nnx_wrappers_share_the_inner_layers_state(nnx):
+def test_nnx_wrappers_share_the_inner_layers_state():
     rngs = nnx.Rngs(0)
     inner = nnx.Sequential(nnx.Linear(5, 4, rngs=rngs), jaxnorm.nnx.BatchNorm(4, rngs=rngs))
     jaxnorm.nnx.WeightNorm(inner, rngs=rngs)(X)
     assert inner.layers[1].mean[...].any()
 
 
-def test_nnx_view_reaches_spectral_norm(nnx):
+def test_nnx_view_reaches_spectral_norm():
     layer = jaxnorm.nnx.SpectralNorm(nnx.Linear(5, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
     before = jax.tree.leaves(nnx.state(layer))
     nnx.view(layer, use_running_average=True)(X)
@@ -115,7 +116,6 @@ def spectral(api, request):
         return y, updates["batch_stats"]["layer_instance/kernel/u"]
 
     def nnx(kernel, u, **options):
-        nnx = request.getfixturevalue("nnx")
         options |= {"param_dtype": kernel.dtype, "rngs": nnx.Rngs(0)}
         inner = nnx.Linear(*kernel.shape, use_bias=False, rngs=nnx.Rngs(0))
         layer = jaxnorm.nnx.SpectralNorm(inner, **options)
@@ -192,8 +192,6 @@ def test_spectral_norm_leaves_a_bias_that_started_at_zero(api, lenient):
         variables["params"]["layer_instance"]["bias"] = bias
         y = layer.apply(variables, x, update_stats=False)
     else:
-        from flax import nnx
-
         rngs = nnx.Rngs(0)
         layer = jaxnorm.nnx.SpectralNorm(nnx.LinearGeneral(5, (2, 4), rngs=rngs), rngs=rngs)
         layer(x)
@@ -212,8 +210,6 @@ def wrapped(api, wrapper, **options):
         params = variables["params"]["layer_instance"]
         y = jax.jit(lambda: layer.apply(variables, x, **mode))()
         return y, inner.apply({"params": params}, x), params["kernel"]
-    from flax import nnx
-
     inner = nnx.ConvTranspose(3, 6, (2,), **shared, rngs=(rngs := nnx.Rngs(0)))
     layer = getattr(jaxnorm.nnx, wrapper)(inner, **options, rngs=rngs)
     return layer(x, **mode), inner(x), inner.kernel[...]

@@ -38,7 +38,6 @@ def test_a_block_that_would_not_run_is_found(language, code):
     assert escapes(f"```sh\nls\n```\n\n```{language}\n{code}```\n") == [code]
 
 
-@pytest.mark.usefixtures("nnx")
 def test_the_api_page_lists_every_public_name_once():
     public = [
         f"{module}.{name}"

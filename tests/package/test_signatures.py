@@ -6,6 +6,7 @@ import sys
 
 import flax.linen as nn
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import ROOT
@@ -54,7 +55,7 @@ def declared(layer):
 
 
 @pytest.mark.parametrize("kind", FLAX)
-def test_nnx_constructors_declare_flaxs_arguments_and_ours(nnx, kind):
+def test_nnx_constructors_declare_flaxs_arguments_and_ours(kind):
     name = f"{kind}Norm"
     added = set(inspect.signature(getattr(jaxnorm, name)).parameters)
     added -= set(inspect.signature(getattr(nn, name)).parameters)
@@ -66,7 +67,7 @@ def test_nnx_constructors_declare_flaxs_arguments_and_ours(nnx, kind):
 
 
 @pytest.mark.parametrize("name", ["ConditionalBatchNorm", "ConvBatchNorm"])
-def test_composite_layers_declare_batch_norms_arguments(nnx, name):
+def test_composite_layers_declare_batch_norms_arguments(name):
     missing = declared(jaxnorm.nnx.BatchNorm).keys() - declared(getattr(jaxnorm.nnx, name))
     assert missing <= {"num_features"}
 

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, implementations_in, normal
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("lenient")
 X = normal(0, (3, 5, 4))
 
 
-def every_norm(nnx, library):
+def every_norm(library):
     rngs = nnx.Rngs(0)
     return nnx.Sequential(
         library.BatchNorm(4, momentum=0.5, scale_init=jax.nn.initializers.normal(1), rngs=rngs),
@@ -27,8 +28,8 @@ def every_norm(nnx, library):
     )
 
 
-def test_every_norm_becomes_the_one_that_we_build(nnx):
-    theirs, built = every_norm(nnx, nnx), every_norm(nnx, jaxnorm.nnx)
+def test_every_norm_becomes_the_one_that_we_build():
+    theirs, built = every_norm(nnx), every_norm(jaxnorm.nnx)
     ours = jaxnorm.nnx.convert(theirs)
     assert [type(layer) for layer in ours.layers] == [type(layer) for layer in built.layers]
     assert [vars(layer).keys() for layer in ours.layers] == [vars(x).keys() for x in built.layers]
@@ -40,7 +41,7 @@ def test_every_norm_becomes_the_one_that_we_build(nnx):
     assert_close((y, ours.layers[0].var[...]), (step(theirs), theirs.layers[0].var[...]), 1e-5)
 
 
-def test_sharing_metadata_and_modes_are_kept(nnx):
+def test_sharing_metadata_and_modes_are_kept():
     class Model(nnx.Module):
         def __init__(self, rngs):
             self.first = nnx.BatchNorm(4, scale_metadata={"tag": "kept"}, rngs=rngs)
@@ -58,7 +59,7 @@ def test_sharing_metadata_and_modes_are_kept(nnx):
     assert ours.first.use_running_average
 
 
-def test_subclasses(nnx):
+def test_subclasses():
     class Preset(nnx.LayerNorm):
         def __init__(self):
             super().__init__(4, rngs=nnx.Rngs(0))
@@ -81,7 +82,7 @@ def test_subclasses(nnx):
     assert (type(calling), type(clashing)) == (Calling, Clashing)
 
 
-def test_a_converted_subclass_can_be_pickled(nnx, monkeypatch):
+def test_a_converted_subclass_can_be_pickled(monkeypatch):
     kind = type("Wide", (nnx.LayerNorm,), {"__module__": __name__})
     monkeypatch.setitem(globals(), "Wide", kind)
     layer = jaxnorm.nnx.convert(kind(4, rngs=nnx.Rngs(0)))
@@ -90,7 +91,7 @@ def test_a_converted_subclass_can_be_pickled(nnx, monkeypatch):
     np.testing.assert_array_equal(loaded(X), layer(X))
 
 
-def test_a_bare_stacked_or_abstract_layer(nnx, implementation):
+def test_a_bare_stacked_or_abstract_layer(implementation):
     def make(key):
         return nnx.LayerNorm(64, rngs=nnx.Rngs(key))
 
@@ -102,12 +103,12 @@ def test_a_bare_stacked_or_abstract_layer(nnx, implementation):
     assert type(jaxnorm.nnx.convert(nnx.eval_shape(lambda: make(0)))) is jaxnorm.nnx.LayerNorm
 
 
-def test_a_linen_module_is_refused(nnx):
+def test_a_linen_module_is_refused():
     with pytest.raises(TypeError, match=r"convert: the model must be an nnx\.Module"):
         jaxnorm.nnx.convert(nn.LayerNorm())
 
 
-def test_it_warns_if_there_is_nothing_to_convert(nnx):
+def test_it_warns_if_there_is_nothing_to_convert():
     with pytest.warns(UserWarning, match="convert: no layer was replaced.*jaxnorm.fuse") as caught:
         jaxnorm.nnx.convert(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
     assert caught[0].filename == __file__

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import core, traverse_util
+from flax import core, nnx, traverse_util
 from jax.sharding import AxisType
 
 import jaxnorm
@@ -59,8 +59,6 @@ def layers_for(api):
             flax=functools.partial(nn.BatchNorm, use_running_average=True),
             ours=functools.partial(jaxnorm.BatchNorm, use_running_average=True),
         )
-    from flax import nnx
-
     make = functools.partial(functools.partial, rngs=nnx.Rngs(0))
     return types.SimpleNamespace(
         dense=make(nnx.Linear, 4, 4),
@@ -94,8 +92,6 @@ def fold_linen(module, x=X, **keywords):
 
 
 def fold_nnx(model, x=X):
-    from flax import nnx
-
     nnx.update(model, randomized(nnx.state(model)))
     folded, run = jaxnorm.nnx.fold(model, x), nnx.jit(lambda model, x: model(x))
     kinds = [type(layer) for _, layer in nnx.iter_modules(folded)]
@@ -112,7 +108,6 @@ def fold(api):
         layers = make(layers_for(api))
         if api == "linen":
             return fold_linen(Linen(layers, flow), x, mutable=["batch_stats"])
-        from flax import nnx
 
         class Model(nnx.Module):
             def __init__(self):
@@ -307,7 +302,7 @@ def test_another_method():
         fold_linen(Block(), method="decode")
 
 
-def test_nnx_sharing_transforms_and_subclasses(nnx):
+def test_nnx_sharing_transforms_and_subclasses():
     of = layers_for("nnx")
 
     class Preset(nnx.BatchNorm):
@@ -340,7 +335,7 @@ def test_nnx_sharing_transforms_and_subclasses(nnx):
     assert_close(after, before)
 
 
-def test_a_folded_nnx_model_refuses_to_train_and_spares_the_arguments(nnx):
+def test_a_folded_nnx_model_refuses_to_train_and_spares_the_arguments():
     model = nnx.Sequential(*pair(layers_for("nnx")), nnx.Dropout(0.5, deterministic=False))
     rngs = nnx.Rngs(dropout=0)
     folded = jaxnorm.nnx.fold(model, X, rngs=rngs)

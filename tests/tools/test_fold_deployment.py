@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -32,7 +32,7 @@ def linen_variables(model):
     return abstract, randomized(abstract)
 
 
-def nnx_models(nnx):
+def nnx_models():
     def make():
         rngs = nnx.Rngs(0)
         norm = nnx.BatchNorm(4, use_running_average=True, rngs=rngs)
@@ -54,8 +54,8 @@ def test_linen_is_rebuilt_from_abstract_variables_or_a_pickle():
         assert_close(jax.jit(module.apply)(restored, X), jax.jit(model.apply)(variables, X))
 
 
-def test_nnx_is_rebuilt_from_an_abstract_model_or_a_pickle(nnx):
-    abstract, model = nnx_models(nnx)
+def test_nnx_is_rebuilt_from_an_abstract_model_or_a_pickle():
+    abstract, model = nnx_models()
     folded, rebuilt = jaxnorm.nnx.fold(model, X), jaxnorm.nnx.fold(abstract, SHAPE)
     assert nnx.state(rebuilt) == jax.eval_shape(lambda: nnx.state(folded))
     nnx.update(rebuilt, nnx.to_pure_dict(nnx.state(folded)))
@@ -73,8 +73,8 @@ def test_a_linen_checkpoint_whose_kernel_overflowed_does_not_fit():
 
 
 @pytest.mark.parametrize("source", ["abstract", "concrete"])
-def test_an_nnx_checkpoint_that_was_not_folded_does_not_fit(nnx, source):
-    abstract, model = nnx_models(nnx)
+def test_an_nnx_checkpoint_that_was_not_folded_does_not_fit(source):
+    abstract, model = nnx_models()
     rebuilt = jaxnorm.nnx.fold(abstract if source == "abstract" else model, X)
     with pytest.raises(ValueError, match=r"no `shift`.*pickle it"):
         nnx.update(rebuilt, nnx.state(model))

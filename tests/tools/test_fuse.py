@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
+from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
@@ -466,14 +467,14 @@ def test_mistakes():
         jaxnorm.fuse(norm, implementation="triton")
 
 
-def test_an_nnx_module_that_is_not_carried_is_named_as_the_cause(nnx):
+def test_an_nnx_module_that_is_not_carried_is_named_as_the_cause():
     model = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
     with pytest.raises(flax.errors.TraceContextError, match=r"Use jaxnorm\.nnx\.fuse"):
         jaxnorm.fuse(model)(X)
 
 
 @pytest.mark.parametrize("target", ["function", "module", "method", "under jit and grad"])
-def test_nnx_modules_keep_their_state(target, nnx):
+def test_nnx_modules_keep_their_state(target):
     class Model(nnx.Module):
         def __init__(self):
             self.norm = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))

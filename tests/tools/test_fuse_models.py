@@ -7,7 +7,7 @@ import pytest
 
 from jaxnorm._common.graph import Graph
 
-pytestmark = pytest.mark.usefixtures("lenient", "nnx")
+pytestmark = pytest.mark.usefixtures("lenient")
 
 
 def _large_results(step):

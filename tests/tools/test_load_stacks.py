@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -47,7 +48,6 @@ def test_a_scanned_model_runs_its_layers_in_order(api, axis):
         variables = jaxnorm.load_torch(variables, state, "model.layers", stack_axis=axis)
         y, count = model.apply(variables, X, None)[0], variables["batch_stats"]["norm"]["count"]
     else:
-        from flax import nnx
 
         @nnx.vmap(in_axes=(), out_axes=axis, axis_size=11)
         def make():

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxnorm
@@ -32,7 +33,6 @@ class Model:
             init = jax.tree_util.Partial(module.init, jax.random.key(0), X)
             self.held = jax.eval_shape(init) if abstract else init()
             return
-        from flax import nnx
 
         def make():
             rngs = nnx.Rngs(0)
@@ -85,7 +85,7 @@ def test_sharding_and_metadata_are_kept():
     assert_close(loaded.value, STATE["net.2.weight"], 0)
 
 
-def test_an_abstract_model_gets_the_sharding_that_it_plans(nnx):
+def test_an_abstract_model_gets_the_sharding_that_it_plans():
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:4], ("model",))):
         metadata = {"out_sharding": ("model",)}
         layer = nnx.eval_shape(lambda: nnx.RMSNorm(4, scale_metadata=metadata, rngs=nnx.Rngs(0)))
@@ -190,8 +190,6 @@ def test_a_wrapper_that_does_not_fit_is_left_only_on_request(api, wrapper, names
 
         library, held = jaxnorm, jax.eval_shape(Wrapped().init, jax.random.key(0), X)
     else:
-        from flax import nnx
-
         rngs = nnx.Rngs(0)
         wrapped = getattr(jaxnorm.nnx, wrapper)(nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
         library, held = jaxnorm.nnx, nnx.Dict({"0": wrapped, "2": nnx.RMSNorm(4, rngs=rngs)})

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -54,7 +55,6 @@ def ours(api, kind, wrapper, state, width=4, inner=None, **options):
 
         variables = jax.eval_shape(Model().init, jax.random.key(0), X)
         return jax.jit(Model().apply)(jaxnorm.load_torch(variables, state, "net"), X)
-    from flax import nnx
 
     def make():
         rngs, name = nnx.Rngs(0), kind.replace("Dense", "Linear")

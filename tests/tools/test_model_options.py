@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -21,7 +22,7 @@ BY_THE_INITIAL = WIDE / np.sqrt(1 + 1e-5)
 def library(request, api):
     if api == "linen":
         return nn if request.param == "flax" else jaxnorm
-    return request.getfixturevalue("nnx") if request.param == "flax" else jaxnorm.nnx
+    return nnx if request.param == "flax" else jaxnorm.nnx
 
 
 def call(kind, x, evaluate, **options):
@@ -31,8 +32,6 @@ def call(kind, x, evaluate, **options):
         with jaxnorm.intercept(**options):
             y, after = kind().apply(variables, x, evaluate, mutable="batch_stats")
         return y, after["batch_stats"]
-    from flax import nnx
-
     layer = jaxnorm.nnx.convert(kind(4, rngs=nnx.Rngs(0)), **options)
     return layer(x, evaluate), nnx.to_pure_dict(nnx.state(layer, nnx.BatchStat))
 
@@ -75,7 +74,7 @@ def test_fold_sees_the_options():
         assert_close(folded.apply(new, X), X @ variables["params"]["layers_0"]["kernel"] / 2)
 
 
-def test_convert_adds_the_count_that_an_option_needs(nnx):
+def test_convert_adds_the_count_that_an_option_needs():
     _, statistics = call(nnx.BatchNorm, X, False, debias=True)
     assert_close(statistics, {"mean": WIDE.mean(0), "var": WIDE.var(0), "count": np.ones(4)})
 

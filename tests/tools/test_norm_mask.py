@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import core, traverse_util
+from flax import core, nnx, traverse_util
 
 import jaxnorm
 from tests.helpers.support import normal
@@ -56,7 +56,7 @@ def test_linen_norms_are_found_by_class(container):
     }
 
 
-def test_nnx_norms_are_found_by_class(nnx):
+def test_nnx_norms_are_found_by_class():
     def make():
         rngs = nnx.Rngs(0)
         model = nnx.Dict(
@@ -87,8 +87,6 @@ def test_optax_decays_all_but_the_norms(api):
         after = nn.unbox(optax.apply_updates(params, updates))
         old, kernel, scale = params["norm"]["kernel"], after["norm"]["kernel"], after["a"]["scale"]
     else:
-        from flax import nnx
-
         model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.RMSNorm(4, rngs=nnx.Rngs(0)))
         old = model.layers[0].kernel[...]
         optimizer = nnx.Optimizer(model, decay(jaxnorm.nnx.norm_mask(model)), wrt=nnx.Param)

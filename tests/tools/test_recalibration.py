@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from tests.helpers.support import assert_close, normal
@@ -133,7 +134,7 @@ def test_a_linen_network_on_flaxs_layers():
     check_network(after["batch_stats"])
 
 
-def test_an_nnx_network_on_flaxs_layers(nnx):
+def test_an_nnx_network_on_flaxs_layers():
     class Network(nnx.Module):
         def __init__(self):
             def norm(_=None):
@@ -168,8 +169,6 @@ def test_each_batch_gets_its_own_random_numbers(api):
         after = jaxnorm.recalibrate(model, variables, [np.ones((2, 4))] * 40, rngs=KEY)
         mean = after["batch_stats"]["layers_1"]["mean"]
     else:
-        from flax import nnx
-
         model = nnx.Sequential(
             nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
         )
@@ -257,8 +256,6 @@ def test_a_batch_with_targets_is_answered_with_the_call_that_works(api, batch, p
         model = nn.Sequential([nn.BatchNorm(True), nn.Dense(2)])
         library, held = jaxnorm, (model, model.init(KEY, X))
     else:
-        from flax import nnx
-
         rngs = nnx.Rngs(0)
         model = nnx.Sequential(nnx.Conv(4, 4, 1, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
         library, held = jaxnorm.nnx, (model,)
@@ -310,7 +307,7 @@ def test_misuse_in_linen():
         jaxnorm.recalibrate(model, variables, [X])
 
 
-def test_linen_layers_in_an_nnx_model_are_named(nnx, lenient):
+def test_linen_layers_in_an_nnx_model_are_named(lenient):
     bridged = nnx.bridge.ToNNX(nn.BatchNorm(True), rngs=nnx.Rngs(0)).lazy_init(X)
     model = nnx.Sequential(nnx.BatchNorm(X.shape[-1], rngs=nnx.Rngs(0)), bridged)
     with pytest.warns(UserWarning, match="linen layers in layers/1 are left out"):

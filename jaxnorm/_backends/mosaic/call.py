@@ -13,7 +13,6 @@ from jaxnorm._backends.mosaic import columns, rows
 from jaxnorm._backends.mosaic import plan as plans
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
-from jaxnorm._backends.mosaic.tiles import Tree
 from jaxnorm._maths.problem import Arrays, Pass
 
 _ELEMENTWISE = ("y", "dx", "dresidual")
@@ -50,7 +49,7 @@ class _KernelSums(xla.Compilation):
     request: Pass
     plan: Plan
 
-    def sums(
+    def sums[Tree](
         self, terms: Callable[..., Tree], arrays: Arrays, axes: Sequence[int], costly: bool = False
     ) -> Tree:
         inputs = _buffers(self.plan, arrays.x, arrays)

@@ -11,7 +11,7 @@ import jax
 from jaxnorm._backends.mosaic import steps, tiles
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
-from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile, Tree
+from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
 from jaxnorm._maths import formulas
 from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays, Pass
@@ -29,7 +29,7 @@ def _loader(tile: Tile, inputs: Arrays) -> Callable[[Tile], Arrays]:
     return load
 
 
-def reduce(
+def reduce[Tree](
     request: Pass,
     plan: Plan,
     terms: Callable[[Namespace, Arrays], Tree],

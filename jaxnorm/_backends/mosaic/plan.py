@@ -6,13 +6,11 @@ back to end where the axis does. It then overlaps its neighbour, so both go to t
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 
 from jaxnorm._maths.problem import Arrays, Pass
-
-_Item = TypeVar("_Item")
 
 THREADS = 128
 """In a block: one warpgroup."""
@@ -64,7 +62,7 @@ class View(NamedTuple):
         """The shape in three parts, in the order of memory."""
         return shape[: self.second], shape[self.second : self.third], shape[self.third :]
 
-    def swap(self, parts: Sequence[_Item]) -> tuple[_Item, ...]:
+    def swap[Item](self, parts: Sequence[Item]) -> tuple[Item, ...]:
         """Goes from the order of memory to (planes, rows, width), or back."""
         return (parts[1], parts[0], parts[2]) if self.interleaved else tuple(parts)
 

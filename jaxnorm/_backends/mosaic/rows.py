@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxnorm._backends.mosaic import steps, tiles
 from jaxnorm._backends.mosaic.elementwise import xp
 from jaxnorm._backends.mosaic.plan import Plan
-from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile, Tree
+from jaxnorm._backends.mosaic.tiles import ACROSS, DOWN, Tile
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, Origin, Pass, Problem, ShiftedMoments, Sums
 
@@ -110,7 +110,7 @@ def _moments(
     return moments.from_sums(xp, pivot, prescale, count, sums)
 
 
-def _tree_row_sums(terms: Iterable[Tree]) -> Tree:
+def _tree_row_sums[Tree](terms: Iterable[Tree]) -> Tree:
     return jax.tree.map(lambda *parts: _row_sums(parts), *terms)
 
 
@@ -163,7 +163,7 @@ def _sums(problem: Problem, row: Iterable[tuple[Tile, Arrays, formulas.Pulled]])
     return _tree_row_sums(terms(*each) for each in row)
 
 
-def _sum_in_registers(
+def _sum_in_registers[Tree](
     block: Tile, terms: Callable[[Tile], Iterable[Tree]], zeros: Tree
 ) -> Iterable[Tree]:
     """Sums the terms down the block's rows, with one total for each tile across the width."""
@@ -174,7 +174,7 @@ def _sum_in_registers(
     return block.loop(DOWN, step, [zeros] * block.plan.columns.tiles)
 
 
-def _sum_in_shared_memory(
+def _sum_in_shared_memory[Tree](
     block: Tile, terms: Callable[[Tile], Iterable[Tree]], zeros: Tree, *shared: jax.Ref
 ) -> Iterable[Tree]:
     """The same for wide rows. Only one thread touches each element of `shared`, so none race."""

@@ -3,7 +3,7 @@
 import jax
 
 from jaxnorm._backends.mosaic.elementwise import xp
-from jaxnorm._backends.mosaic.tiles import DOWN, Tile, Tree
+from jaxnorm._backends.mosaic.tiles import DOWN, Tile
 from jaxnorm._maths import formulas
 from jaxnorm._maths.formulas import Pulled
 from jaxnorm._maths.problem import Arrays, DxCoefficients
@@ -18,11 +18,11 @@ def store_gradients(
     tile.store(results.dresidual, pulled.dz)
 
 
-def zeros(tile: Tile, buffers: Tree) -> Tree:
+def zeros[Tree](tile: Tile, buffers: Tree) -> Tree:
     return jax.tree.map(lambda _: tile.full(0), buffers)
 
 
-def accumulate(tile: Tile, totals: Tree, terms: Tree) -> Tree:
+def accumulate[Tree](tile: Tile, totals: Tree, terms: Tree) -> Tree:
     """Adds each term to its total, if it has one, skipping rows that the previous tile covered."""
     unseen = tile.unseen(DOWN)
     return jax.tree.map(

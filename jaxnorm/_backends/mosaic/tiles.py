@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,8 @@ from jaxnorm._maths.problem import Arrays
 DOWN, ACROSS = 0, 1
 _WARP = 32
 
-Index: TypeAlias = int | jax.Array
-_Selection: TypeAlias = Index | slice | pl.Slice
-Tree = TypeVar("Tree")
-"""A pytree whose structure a function keeps, though its leaves may turn from refs into arrays."""
+type Index = int | jax.Array
+type _Selection = Index | slice | pl.Slice
 
 
 @functools.cache
@@ -78,7 +76,7 @@ class Tile:
         down, across = self.index
         return dataclasses.replace(self, index=(down, index) if axis == ACROSS else (index, across))
 
-    def loop(self, axis: int, step: Callable[["Tile", Tree], Tree], state: Tree) -> Tree:
+    def loop[Tree](self, axis: int, step: Callable[["Tile", Tree], Tree], state: Tree) -> Tree:
         """Runs `state = step(tile, state)` over the block's tiles along an axis."""
         tiling, block = self._tiling(axis), self.block[axis]
         first = block * tiling.tiles_per_block
@@ -107,7 +105,7 @@ class Tile:
             return None
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout) >= repeated
 
-    def broadcast(self, values: Tree, along: int) -> Tree:
+    def broadcast[Tree](self, values: Tree, along: int) -> Tree:
         """Repeats each vector of a tree along an axis of the tile."""
 
         def broadcast(value: jax.Array) -> jax.Array:
@@ -121,7 +119,7 @@ class Tile:
     def full(self, value: float | jax.Array) -> jax.Array:
         return plgpu.layout_cast(jnp.full(self.shape, value, jnp.float32), self.layout)
 
-    def load(self, buffers: Tree) -> Tree:
+    def load[Tree](self, buffers: Tree) -> Tree:
         """The tile of each buffer of a tree, in float32, or boolean for a mask."""
 
         def load(buffer: jax.Ref) -> jax.Array:
@@ -139,19 +137,19 @@ class Tile:
             lambda buffer: load(buffer) != 0 if buffer.dtype == jnp.int8 else load(buffer), buffers
         )
 
-    def store(self, buffers: Tree, values: Tree) -> None:
+    def store[Tree](self, buffers: Tree, values: Tree) -> None:
         """Stores those of the values that have a buffer."""
         self._store(buffers, values, self._slice(DOWN), self._slice(ACROSS))
 
-    def store_per_row(self, buffers: Tree, values: Tree) -> None:
+    def store_per_row[Tree](self, buffers: Tree, values: Tree) -> None:
         self._store(buffers, values, self._slice(DOWN), 0)
 
-    def store_column_sums(self, buffers: Tree, totals: Tree) -> None:
+    def store_column_sums[Tree](self, buffers: Tree, totals: Tree) -> None:
         """Writes this block's row of partial sums. XLA adds the rows, so no atomics are needed."""
         sums = jax.tree.map(self._sum_down, totals)
         self._store(buffers, sums, self.block[DOWN], self._slice(ACROSS))
 
-    def _store(
+    def _store[Tree](
         self,
         buffers: Tree,
         values: Tree,
@@ -207,7 +205,7 @@ def write(buffer: jax.Ref, value: jax.Array) -> None:
         buffer[...] = value
 
 
-def launch(
+def launch[Tree](
     name: str,
     plan: Plan,
     body: Callable[..., None],

@@ -4,7 +4,7 @@
 """
 
 import enum
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from jaxnorm._maths.problem import Arrays, Origin, Problem
 
@@ -26,8 +26,6 @@ DTYPES = {
 }
 """The dtypes that the kernels read and write, each with the LLVM type that stores it."""
 
-Integer = TypeVar("Integer")
-"""`int` in a plan, and `IRValue` while a kernel is being compiled."""
 
 Layout = Literal["rows", "pieces", "wide rows", "columns"]
 """In the first three, the scale has one value per statistic, per piece and per element of a row."""
@@ -86,8 +84,11 @@ class Stage(enum.IntEnum):
     """Adds up the partial gradients of the parameters that slabs of wide rows left."""
 
 
-class Schedule(NamedTuple, Generic[Integer]):
-    """How a call is shared among threads. A kernel gets these, then `Rows` or `Columns`."""
+class Schedule[Integer](NamedTuple):
+    """How a call is shared among threads. A kernel gets these, then `Rows` or `Columns`.
+
+    In all three, `Integer` is `int` in a plan, and `IRValue` while a kernel is being compiled.
+    """
 
     work_items: Integer
     """How many parts x has that share no statistic, and so need no synchronization."""
@@ -102,7 +103,7 @@ class Schedule(NamedTuple, Generic[Integer]):
     """1 if the results are so large that stores should bypass the cache."""
 
 
-class Rows(NamedTuple, Generic[Integer]):
+class Rows[Integer](NamedTuple):
     """Statistics are indexed (outer, middle, inner). Each covers `pieces` runs of `width` elements.
 
     Strides count pieces. Parameters of wide rows vary with outer and inner, and not with middle. A
@@ -126,7 +127,7 @@ class Rows(NamedTuple, Generic[Integer]):
     prefetch_distance: Integer
 
 
-class Columns(NamedTuple, Generic[Integer]):
+class Columns[Integer](NamedTuple):
     """x is (outer, examples, rows, width), and parameters vary with all but rows.
 
     A statistic spans examples, rows, and `group` adjacent columns. A work item is a tile of

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jax.typing import ArrayLike
 from jaxnorm._common import elementwise
 from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays
-
-Tree = TypeVar("Tree")
 
 _SMALL = 4096
 """Under this many elements, XLA on a CPU adds up to 32 terms of each axis in one long run."""
@@ -34,7 +32,7 @@ class Compilation:
     def xp(self) -> Namespace:
         return elementwise.default_xp if self.device == "cpu" else elementwise.xp
 
-    def stored(self, statistics: Tree, tag: ArrayLike = 2) -> Tree:
+    def stored[Tree](self, statistics: Tree, tag: ArrayLike = 2) -> Tree:
         """The same values, which XLA on a CPU then computes once, and not again for each element.
 
         It drops barriers there, but never repeats a division. The divisor is 1 unless the value is
@@ -46,7 +44,7 @@ class Compilation:
             lambda v: v / jnp.where(v != v, jnp.asarray(tag, v.dtype), 1), statistics
         )
 
-    def barrier(self, tree: Tree) -> Tree:
+    def barrier[Tree](self, tree: Tree) -> Tree:
         """Keeps XLA on an accelerator from fusing, or sharing work, across these arrays."""
         return lax.optimization_barrier(tree) if self.device == "accelerator" else tree
 
@@ -57,7 +55,7 @@ class Compilation:
             terms = (self._in_short_runs if small else self._over_pixels)(terms, axes)
         return terms.sum(axes, keepdims=True)
 
-    def sums(
+    def sums[Tree](
         self,
         terms: Callable[[Namespace, Arrays], Tree],
         arrays: Arrays,

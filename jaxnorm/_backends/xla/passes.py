@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxnorm._backends.xla.compilation import Compilation
 from jaxnorm._backends.xla.measure import shifted_moments
 from jaxnorm._backends.xla.rank import with_merged_axes
-from jaxnorm._common.dtypes import add_residual, widen
+from jaxnorm._common.dtypes import add_residual, widened
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.namespace import Namespace
 from jaxnorm._maths.problem import Arrays, Pass, Problem, Result, Sums
@@ -53,13 +53,6 @@ def reduce_phase(request: Pass, arrays: Arrays, compilation: Compilation) -> tup
     if not {"sums", "dscale", "dbias"}.isdisjoint(request.wanted):
         results = _reductions(request.problem, arrays, compilation)
     return _with_coefficients(request.problem, arrays, results.sums), results
-
-
-def widened(problem: Problem, arrays: Arrays) -> Arrays:
-    """The arrays in the dtype that the problem is computed in."""
-    floats = arrays._replace(x=widen(arrays.x), mask=None)
-    wide = jax.tree.map(lambda array: array.astype(problem.compute_dtype), floats)
-    return wide._replace(mask=arrays.mask)
 
 
 def _measure(problem: Problem, arrays: Arrays, compilation: Compilation) -> tuple[Arrays, Arrays]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -23,8 +23,7 @@ from jaxnorm._tools.fold.planner import Planner, method_name, with_zeros
 from jaxnorm._tools.fold.shift import MISFIT, add_shift, require_evaluation
 from jaxnorm._tools.trees import Leaf, Path
 
-Model = TypeVar("Model", bound=nn.Module)
-_FoldedNorms: TypeAlias = tuple[tuple[Path, np.dtype | None], ...]
+type _FoldedNorms = tuple[tuple[Path, np.dtype | None], ...]
 """The path and the `promotes_to` of each, in a form that can be hashed."""
 
 _SIGNATURE = inspect.signature(batch.BatchNorm.__call__)
@@ -161,13 +160,13 @@ def _rebuilt(module: nn.Module, kind: type) -> Any:
     return kind(**fields | {"parent": None})
 
 
-def _folded(module: Model, method: str, norms: _FoldedNorms) -> Model:
+def _folded[Model: nn.Module](module: Model, method: str, norms: _FoldedNorms) -> Model:
     """The module with these norms folded. Pickles name this function."""
     kind: type = type(module)
     return _rebuilt(module, _folded_class(kind, method, norms))
 
 
-def fold(
+def fold[Model: nn.Module](
     module: Model,
     variables: Mapping[str, object],
     /,

@@ -13,7 +13,6 @@ from jaxnorm._common.dtypes import promote
 from jaxnorm._layers import geometries
 from jaxnorm._layers.settings import BatchSettings, Limits
 from jaxnorm._nnx import base, batch, convert
-from jaxnorm._nnx.convert import Model
 from jaxnorm._tools import trees
 from jaxnorm._tools.fold.planner import VARIABLES, Planner, method_name, with_zeros
 from jaxnorm._tools.fold.shift import MISFIT, add_shift, require_evaluation
@@ -104,7 +103,7 @@ def _is_plain(layer: nnx.Module) -> bool:
     return isinstance(layer, nnx.BatchNorm) and own <= {"_abc_impl"}
 
 
-def fold(
+def fold[Model](
     model: Model,
     /,
     *args: object,

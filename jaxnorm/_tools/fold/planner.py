@@ -9,7 +9,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ VARIABLES = ("mean", "var", "scale", "bias")
 _IDENTITIES = ("sharding_constraint", "reshard", "copy", "name")
 _logger = logging.getLogger("jaxnorm")
 
-Run: TypeAlias = Callable[[Mapping[Path, Leaf]], tuple[object, Mapping[Path, Leaf]]]
+type Run = Callable[[Mapping[Path, Leaf]], tuple[object, Mapping[Path, Leaf]]]
 """Calls the model with these arrays, and returns its results and its arrays afterwards."""
 
 

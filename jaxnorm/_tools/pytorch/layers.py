@@ -1,7 +1,7 @@
 """Reads a PyTorch norm's arguments and weights. PyTorch is optional, so its types are not named."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxnorm._tools.pytorch import forms, probe
 from jaxnorm._tools.pytorch.slots import Weights
 from jaxnorm._tools.pytorch.tensors import KEYS, to_numpy
 
-_Description: TypeAlias = tuple[str, Shape, dict[str, object]]
+type _Description = tuple[str, Shape, dict[str, object]]
 """The first three fields of an `Equivalent`."""
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +16,8 @@ from jaxnorm._tools.pytorch.stacks import Stack
 from jaxnorm._tools.pytorch.tensors import KEYS, to_numpy
 from jaxnorm._tools.trees import Path
 
-Rename: TypeAlias = Callable[[str], str | None] | None
-StateDict: TypeAlias = Mapping[str, object]
+type Rename = Callable[[str], str | None] | None
+type StateDict = Mapping[str, object]
 
 
 def read(

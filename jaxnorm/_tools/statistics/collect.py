@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from jaxnorm._layers import accumulator
 from jaxnorm._layers.accumulator import Accumulator
 from jaxnorm._tools.trees import Path, name
 
-Stored: TypeAlias = dict[Path, Mapping[str, jax.Array]]
+type Stored = dict[Path, Mapping[str, jax.Array]]
 """The values of each layer's batch statistics, by name."""
-Accumulators: TypeAlias = dict[Path, Accumulator]
-RunBatch: TypeAlias = Callable[[list[Accumulator], object], list[Accumulator]]
+type Accumulators = dict[Path, Accumulator]
+type RunBatch = Callable[[list[Accumulator], object], list[Accumulator]]
 """Runs the model on a batch, which adds to an accumulator for each layer in `Stored`."""
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,11 +15,10 @@ from jaxnorm._tools.statistics import diagnosis, recalibration
 from jaxnorm._tools.statistics.collect import RunBatch, Stored, call_model, collect_statistics
 from jaxnorm._tools.trees import Path, name
 
-Variables = TypeVar("Variables", bound=Mapping[str, Any])
-_Keys: TypeAlias = jax.Array | dict[str, jax.Array] | None
+type _Keys = jax.Array | dict[str, jax.Array] | None
 
 
-def recalibrate(
+def recalibrate[Variables: Mapping[str, Any]](
     model: nn.Module,
     variables: Variables,
     batches: Iterable[object],
@@ -90,7 +89,9 @@ def _layers(tree: object, path: Path = ()) -> Iterator[tuple[Path, Mapping[str, 
             yield from _layers(branch, (*path, key))
 
 
-def _with_statistics(variables: Variables, path: Path, values: Mapping[str, object]) -> Variables:
+def _with_statistics[Variables: Mapping[str, Any]](
+    variables: Variables, path: Path, values: Mapping[str, object]
+) -> Variables:
     """A copy with these values in one layer's batch statistics. Types and metadata are kept."""
 
     def replace(tree: Any, path: Path) -> Any:

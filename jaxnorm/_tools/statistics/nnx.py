@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -15,10 +15,8 @@ from jaxnorm._tools import trees
 from jaxnorm._tools.statistics import diagnosis, recalibration
 from jaxnorm._tools.statistics.collect import RunBatch, Stored, call_model, collect_statistics
 
-Model = TypeVar("Model", bound=nnx.Module)
 
-
-def recalibrate(
+def recalibrate[Model: nnx.Module](
     model: Model,
     batches: Iterable[object],
     call: Callable[[Model, Any], object] = call_model,
@@ -57,7 +55,7 @@ def recalibrate(
                 setattr(layers[path], name, nnx.BatchStat(value))
 
 
-def diagnose(
+def diagnose[Model: nnx.Module](
     model: Model, batch: object, call: Callable[[Model, Any], object] = call_model
 ) -> diagnosis.Diagnosis:
     """Compares each batch norm's running statistics with those of one batch, and changes nothing.
@@ -92,7 +90,9 @@ def _warn_of_linen(model: nnx.Module) -> None:
             )
 
 
-def _prepare(model: Model, call: Callable[[Model, object], object]) -> tuple[Stored, RunBatch]:
+def _prepare[Model: nnx.Module](
+    model: Model, call: Callable[[Model, object], object]
+) -> tuple[Stored, RunBatch]:
     _warn_of_linen(model)
     copy = convert.converted(model)
     for module in convert.modules(copy).values():

@@ -1,6 +1,6 @@
 """The record of sums that the reduce phase accumulates for a statistic."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 from llvmlite import ir
@@ -8,7 +8,7 @@ from llvmlite import ir
 from jaxnorm._backends.numba.kernels import lanes
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, each_buffer, store
 from jaxnorm._backends.numba.kernels.memory import Count
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue
 from jaxnorm._backends.numba.sizes import LANES
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Sums
@@ -24,7 +24,7 @@ class MomentSums(NamedTuple):
     second: IRValue
 
 
-Totals: TypeAlias = MomentSums | Arrays
+type Totals = MomentSums | Arrays
 """In a backward pass, `Arrays` with some of `sums`, `dscale` and `dbias`."""
 
 
@@ -76,6 +76,6 @@ def finish(args: KernelArgs, at: IRValue, count: Count, totals: Totals) -> Total
     return Arrays(sums=formulas.scaled(Sums(sum_dz, totals.dscale), scale))
 
 
-def add(totals: Tree, sums: Tree) -> Tree:
+def add[Tree](totals: Tree, sums: Tree) -> Tree:
     """Adds partial sums to float64 totals."""
     return jax.tree.map(lambda total, part: total + lanes.convert(part, DOUBLE), totals, sums)

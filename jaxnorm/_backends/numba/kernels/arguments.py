@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from jaxnorm._backends.numba.kernels import lanes, memory
 from jaxnorm._backends.numba.kernels.memory import Buffer, Count
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue
 from jaxnorm._backends.numba.sizes import Variant
 from jaxnorm._maths.problem import Arrays, Origin
 
@@ -58,7 +58,7 @@ class KernelArgs:
             (self.results.y, self.results.dx, self.results.dresidual)
         )
 
-    def load(self, buffers: Tree, at: IRValue, count: Count) -> Tree:
+    def load[Tree](self, buffers: Tree, at: IRValue, count: Count) -> Tree:
         """Reads each buffer of a tree, in the compute dtype."""
 
         def load(buffer: Buffer) -> IRValue:
@@ -68,7 +68,7 @@ class KernelArgs:
         return each_buffer(load, buffers)
 
 
-def each_buffer(function: Callable[[Buffer], object], buffers: Tree) -> Tree:
+def each_buffer[Tree](function: Callable[[Buffer], object], buffers: Tree) -> Tree:
     return jax.tree.map(function, buffers, is_leaf=lambda node: isinstance(node, Buffer))
 
 

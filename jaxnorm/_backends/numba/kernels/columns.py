@@ -17,7 +17,6 @@ from jaxnorm._backends.numba.kernels.memory import SCALAR, Buffer, Count
 from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
     IRValue,
-    Tree,
     fori_loop,
     inlined,
     staged,
@@ -195,7 +194,7 @@ def _pool_group(args: KernelArgs, size: Columns[IRValue], first: Chunk, start: I
     channels = divmod(size.width, size.repeats)[0]
     zeros = accumulators.per_statistic(args, start.constant(0, DOUBLE))
 
-    def each_column(step: Callable[[Totals, Tree], Tree], state: Tree) -> Tree:
+    def each_column[Tree](step: Callable[[Totals, Tree], Tree], state: Tree) -> Tree:
         def each_member(copy: IRValue, state: Tree) -> Tree:
             def visit(member: IRValue, state: Tree) -> Tree:
                 return step(

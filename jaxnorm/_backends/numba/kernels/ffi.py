@@ -1,7 +1,7 @@
 """Reads XLA's call frame, and calls back into XLA. Addresses are 64-bit integers."""
 
 import ctypes
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from llvmlite import ir
@@ -19,8 +19,6 @@ from jaxnorm._backends.numba.kernels.staging import (
 )
 from jaxnorm._backends.numba.sizes import Columns, Rows, Schedule, Variant
 from jaxnorm._maths.problem import Origin
-
-_Sizes = TypeVar("_Sizes", bound=Schedule | Rows | Columns)
 
 
 def field(address: IRValue, struct: Any, *path: str) -> tuple[IRValue, ir.Type]:
@@ -45,7 +43,7 @@ def _item(array: IRValue, index: IRValue | int) -> IRValue:
     return read(array + 8 * index, ctypes.c_int64)
 
 
-def sizes(frame: IRValue, record: type[_Sizes]) -> _Sizes:
+def sizes[Sizes: Schedule | Rows | Columns](frame: IRValue, record: type[Sizes]) -> Sizes:
     """One of the two records of integers in the call's only attribute."""
     attribute = _item(read(frame, abi.CallFrame, "attrs", "attrs"), 0)
     data = read(attribute, abi.Array, "data")

@@ -1,7 +1,7 @@
 """Loads and stores of scalars and vectors, in any of the storage dtypes."""
 
 import dataclasses
-from typing import Final, Literal, TypeAlias
+from typing import Final, Literal
 
 import jax
 from llvmlite import ir
@@ -27,7 +27,7 @@ _BY_NAME = {str(kind): kind for kind in (BYTE, INT16, ir.HalfType(), FLOAT, DOUB
 STORAGE = {dtype: _BY_NAME[name] for dtype, name in DTYPES.items()}
 
 SCALAR: Final = "scalar"
-Count: TypeAlias = IRValue | Literal["scalar"] | None
+type Count = IRValue | Literal["scalar"] | None
 """How much an access covers: that many lanes of a vector, one `SCALAR`, or `None` for all lanes."""
 
 

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 
@@ -19,7 +18,6 @@ from jaxnorm._backends.numba.kernels.memory import SCALAR, stack_buffer
 from jaxnorm._backends.numba.kernels.staging import (
     DOUBLE,
     IRValue,
-    Tree,
     cond,
     fori_loop,
     inlined,
@@ -33,10 +31,10 @@ _SUM_SLABS = int(Stage.SUM_SLABS)
 _BLOCK_ELEMENTS = BLOCK * LANES
 _TOTAL_LANES = 4
 """A block's lanes are folded to so many before they are widened, which spares registers."""
-_Pair: TypeAlias = tuple[IRValue | None, IRValue | None]
+type _Pair = tuple[IRValue | None, IRValue | None]
 
 
-def _over_pieces(
+def _over_pieces[Tree](
     args: KernelArgs,
     size: Rows[IRValue],
     outer: IRValue,

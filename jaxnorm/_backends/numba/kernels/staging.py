@@ -8,7 +8,7 @@ are, `if array is None` costs nothing, and the order of every sum is the one tha
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numba
@@ -26,9 +26,6 @@ OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 inlined = numba.njit(inline="always", **OPTIONS)
 """For ordinary Numba code: integer control flow around calls of `staged` functions."""
-
-Tree = TypeVar("Tree")
-"""A pytree of `IRValue`s."""
 
 
 def element_type(kind: ir.Type) -> ir.Type:
@@ -122,7 +119,7 @@ def on_stack(anchor: IRValue, size: int) -> IRValue:
     return anchor.emit("ptrtoint", words, INT64)
 
 
-def fori_loop(count: IRValue, body: Callable[[IRValue, Tree], Tree], state: Tree) -> Tree:
+def fori_loop[Tree](count: IRValue, body: Callable[[IRValue, Tree], Tree], state: Tree) -> Tree:
     """`for index in range(count): state = body(index, state)`, for a pytree of `IRValue`s.
 
     The loop is never unrolled: its trip count is often too small to repay that.
@@ -148,7 +145,7 @@ def fori_loop(count: IRValue, body: Callable[[IRValue, Tree], Tree], state: Tree
     return state
 
 
-def cond(condition: IRValue, chosen: Callable[[], Tree], other: Callable[[], Tree]) -> Tree:
+def cond[Tree](condition: IRValue, chosen: Callable[[], Tree], other: Callable[[], Tree]) -> Tree:
     """`chosen() if condition else other()`, where both give the same pytree of `IRValue`s."""
     builder, ends = condition.builder, []
     with builder.if_else(condition.value) as branches:

@@ -15,7 +15,7 @@ from jaxnorm._backends.numba.kernels.accumulators import MomentSums, Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, store
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Buffer, Count
-from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, Tree, cond
+from jaxnorm._backends.numba.kernels.staging import DOUBLE, IRValue, cond
 from jaxnorm._maths import moments
 from jaxnorm._maths.problem import Origin, Problem, ShiftedMoments
 
@@ -24,7 +24,7 @@ _FARTHEST_MEAN = {"bfloat16": 3, "float16": 3, "float32": 32, "float64": 4}
 """In standard deviations from 0: as far as the digits that the sums have to spare allow."""
 
 
-def by_attempt(
+def by_attempt[Tree](
     args: KernelArgs, attempt: IRValue, at: IRValue, count: Count, run: Callable[[Origin], Tree]
 ) -> Tree:
     """`run(origin)`, compiled apart for the first attempt, which has nothing to subtract."""

@@ -13,7 +13,7 @@ from jaxnorm._backends.numba.kernels.accumulators import MomentSums, Totals
 from jaxnorm._backends.numba.kernels.arguments import KernelArgs, store
 from jaxnorm._backends.numba.kernels.lanes import xp
 from jaxnorm._backends.numba.kernels.memory import Count
-from jaxnorm._backends.numba.kernels.staging import IRValue, Tree, fori_loop
+from jaxnorm._backends.numba.kernels.staging import IRValue, fori_loop
 from jaxnorm._backends.numba.sizes import LANES
 from jaxnorm._maths import formulas
 from jaxnorm._maths.problem import Arrays, Origin
@@ -125,7 +125,9 @@ def _prefetch(args: KernelArgs, at: IRValue) -> None:
             buffer.prefetch(at)
 
 
-def sweep(span: Span, step: Callable[[IRValue, IRValue | None, Tree], Tree], state: Tree) -> Tree:
+def sweep[Tree](
+    span: Span, step: Callable[[IRValue, IRValue | None, Tree], Tree], state: Tree
+) -> Tree:
     """Runs `state = step(at, count, state)` over the vectors of a span."""
     start, stride, whole, partial, count = span
     state = fori_loop(whole, lambda index, state: step(start + index * stride, None, state), state)
