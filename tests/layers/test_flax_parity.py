@@ -231,7 +231,7 @@ def _nnx_model(m):
 
 @pytest.mark.parametrize("direction", [1, -1], ids=["into ours", "into Flax's"])
 @pytest.mark.filterwarnings("ignore")
-def test_orbax_checkpoints(api, direction, tmp_path, request):
+def test_orbax_checkpoints(api, direction, tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     x = normal(0, (3, 6, 8))
     if api == "linen":

@@ -102,10 +102,10 @@ def test_nnx_view_reaches_spectral_norm():
 
 
 @pytest.fixture
-def spectral(api, request):
+def spectral(api):
     """`spectral(kernel, u)`: the normalized kernel and the next u, from a layer's call."""
 
-    def linen(kernel, u, **options):
+    def in_linen(kernel, u, **options):
         layer = jaxnorm.SpectralNorm(nn.Dense(kernel.shape[1], use_bias=False), **options)
         variables = {
             "params": {"layer_instance": {"kernel": kernel}},
@@ -115,7 +115,7 @@ def spectral(api, request):
         y, updates = layer.apply(variables, eye, update_stats=True, mutable="batch_stats")
         return y, updates["batch_stats"]["layer_instance/kernel/u"]
 
-    def nnx(kernel, u, **options):
+    def in_nnx(kernel, u, **options):
         options |= {"param_dtype": kernel.dtype, "rngs": nnx.Rngs(0)}
         inner = nnx.Linear(*kernel.shape, use_bias=False, rngs=nnx.Rngs(0))
         layer = jaxnorm.nnx.SpectralNorm(inner, **options)
@@ -124,7 +124,7 @@ def spectral(api, request):
         y = layer(jnp.eye(len(kernel), dtype=kernel.dtype))
         return y, layer.batch_stats["kernel", "u"][...]
 
-    return linen if api == "linen" else nnx
+    return in_linen if api == "linen" else in_nnx
 
 
 U = normal(1, (1, 4))
