@@ -12,19 +12,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm._autodiff.solve import solve
 from jaxnorm._common import checks
 from jaxnorm._common.dtypes import promote
-from jaxnorm._common.elementwise import xp
 from jaxnorm._common.pooling import merge_and_pool
 from jaxnorm._functions import activation as activations
 from jaxnorm._functions import marks, renormalization
+from jaxnorm._functions.operands import split, to_arrays
 from jaxnorm._maths import formulas
 from jaxnorm._maths.activations import Activation
 from jaxnorm._maths.moments import SMALLEST_USUAL_EPSILON
 from jaxnorm._maths.namespace import Operand
 from jaxnorm._maths.problem import (
-    Arrays,
     Denominator,
     Devices,
-    GivenStatistics,
     Implementation,
     Problem,
     ShiftedMoments,
@@ -198,17 +196,17 @@ def _normalization(
     if asked in ("numba", "mosaic") and jnp.issubdtype(compute, jnp.complexfloating):
         raise checks.InputError(f"implementation={asked!r} has no kernel for {compute}. Pass None.")
     shape = given["x"].shape
-    operands = _operands(geometry, given, compute, options.zero_centered_scale)
+    operands = to_arrays(geometry.features, given, compute, options.zero_centered_scale)
     reduced = geometry.reduced
     if operands.given is not None:
         reduced = tuple(axis for axis, size in enumerate(operands.given.mean.shape) if size == 1)
     if (groups := geometry.groups) is not None:
         (channel,) = geometry.features
-        operands = jax.tree.map(lambda array: _split(array, channel, groups), operands)
+        operands = jax.tree.map(lambda array: split(array, channel, groups), operands)
         reduced = tuple(axis + (axis >= channel) for axis in sorted({*reduced, channel}))
     parts = geometry.virtual_batches
     if parts is not None:
-        operands = jax.tree.map(lambda array: _split(array, 0, parts), operands)
+        operands = jax.tree.map(lambda array: split(array, 0, parts), operands)
         reduced = tuple(axis + 1 for axis in reduced)
 
     problem = Problem(
@@ -244,57 +242,6 @@ def _normalization(
             shifted = merge_and_pool(problem, shifted, epsilon, options.devices)
         shifted = jax.tree.map(lambda array: array.squeeze(dropped), shifted)
         return Results(y, results.x_plus_residual, to_moments(shifted), shifted)
-
-
-def _operands(
-    geometry: Geometry, given: dict[str, jax.Array], compute: np.dtype, zero_centered: bool
-) -> Arrays:
-    """Checks each array's shape, and brings it to the rank of x."""
-    shape = given["x"].shape
-    mask = given.get("mask")
-    arrays: dict[str, Operand] = {
-        name: array.astype(promote(array)) for name, array in given.items() if name != "mask"
-    }
-    for name, array in arrays.items():
-        if name in ("residual", "pre_residual"):
-            arrays[name] = _broadcast_to(given["x"], checks.per_element("residual", array, shape))
-        elif name != "x":
-            arrays[name] = checks.per_feature(name, array, shape, geometry.features)
-    if mask is not None:
-        arrays["mask"] = checks.per_element("mask", _as_flags(mask), shape)
-        if "residual" in arrays:
-            arrays["residual"] = _stop_padding_gradient(arrays["residual"], arrays["mask"])
-    if zero_centered and "scale" in arrays:
-        arrays["scale"] = arrays["scale"].astype(compute) + 1
-    if "mean" not in arrays:
-        return Arrays(**arrays)
-    mean = arrays.pop("mean").astype(compute)
-    name = "std" if "std" in arrays else "var"
-    second = arrays.pop(name).real.astype(jnp.finfo(compute).dtype)
-    mean, second = jnp.broadcast_arrays(mean, second)
-    return Arrays(**arrays, given=GivenStatistics(mean, **{name: second}))
-
-
-def _as_flags(mask: jax.Array) -> jax.Array:
-    """True is any byte but 0 to NumPy, while XLA's `select` reads only the lowest bit."""
-    return mask.astype(bool).astype(jnp.uint8) != 0
-
-
-def _stop_padding_gradient(residual: jax.Array, mask: jax.Array) -> jax.Array:
-    """The same values, with no gradient for those that the formulas will count as 0."""
-    live = formulas.live_residual(xp, mask, residual)
-    return jnp.where(live, residual, jax.lax.stop_gradient(residual))
-
-
-def _broadcast_to(x: jax.Array, array: jax.Array) -> jax.Array:
-    """Broadcasts with x's sharding, so that each device sums its part of the gradient first."""
-    return array if array.shape == x.shape else array + jnp.zeros_like(x, array.dtype)
-
-
-def _split(array: jax.Array, axis: int, groups: int) -> jax.Array:
-    size = array.shape[axis]
-    parts = (1, 1) if size == 1 else (groups, size // groups)
-    return array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
 
 
 def to_moments(shifted: ShiftedMoments) -> Moments:
