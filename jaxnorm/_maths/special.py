@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxnorm._maths.namespace import Namespace, Operand
 
@@ -25,6 +24,7 @@ def polynomial(value: Operand, coefficients: Sequence[float]) -> Operand:
 @functools.cache
 def _erfc_series(degree: int) -> list[float]:
     """A polynomial in 2 t - 1 for erfc(a) exp(a^2) / t, where t = 1 / (1 + a / 2)."""
+    from numpy.polynomial import Chebyshev, Polynomial  # Not needed to import the package.
 
     def target(u: float) -> float:
         t = (u + 1) / 2

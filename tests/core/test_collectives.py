@@ -68,8 +68,18 @@ def test_only_statistics_move_in_one_collective_more_at_most(name, parallel, kin
     if kind == AxisType.Explicit:
         request.getfixturevalue("as_on_an_accelerator")
     for dtype in ("bfloat16", "float32"):
-        ours = _collectives(jaxnorm, name, dtype, kind, SPECS[parallel])
+        with jaxnorm.use_implementation("xla"):
+            ours = _collectives(jaxnorm, name, dtype, kind, SPECS[parallel])
         assert len(ours) <= len(flax) + 1, (ours, flax)
         # The pivot of half precision is the median of three values.
         limit = 3 * max((size for _, size in flax), default=0)
         assert all(name == "all-reduce" and size <= limit for name, size in ours), (ours, flax)
+
+
+@pytest.mark.parametrize(("name", "parallel"), [("BatchNorm", "data"), ("LayerNorm", "tensor")])
+def test_kernels_on_an_explicit_mesh_take_one_collective_in_each_direction(name, parallel):
+    statistics = SHAPE[2] if name == "BatchNorm" else SHAPE[0] * SHAPE[1]
+    with jaxnorm.use_implementation("numba"):
+        ours = _collectives(jaxnorm, name, "float32", AxisType.Explicit, SPECS[parallel])
+    # Forward, each of the four devices sends the five parts of its moments.
+    assert ours == [("all-reduce", 4 * 5 * statistics), ("all-reduce", statistics)]

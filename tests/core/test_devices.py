@@ -222,7 +222,7 @@ def test_sharded_jit_gathers_no_activations(kind, spec, device, request):
     if device == "accelerator":
         request.getfixturevalue("as_on_an_accelerator")
     mesh = _mesh(kind, (2, 2), ("data", "model"))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), jaxnorm.use_implementation("xla" if device == "accelerator" else None):
         args = jax.device_put(
             (X, SCALE, BIAS), (NamedSharding(mesh, spec), *[NamedSharding(mesh, P())] * 2)
         )

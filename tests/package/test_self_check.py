@@ -17,7 +17,9 @@ def test_every_function_passes(capsys):
         name for name, f in functions.items() if [*inspect.signature(f).parameters][:1] == ["x"]
     }
     assert {row[0] for row in rows} == normalizations
-    assert {row[1] for row in rows} == {"numba" if jax.default_backend() == "cpu" else "xla"}
+    on_kernels = normalizations - {"batch_norm_inference", "normalize"}  # These two take no sums.
+    expected = on_kernels if jax.default_backend() == "cpu" else set()
+    assert {row[0] for row in rows if row[1] == "numba"} == expected
 
 
 @pytest.mark.parametrize(

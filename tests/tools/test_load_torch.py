@@ -161,7 +161,7 @@ def test_the_keys_of_other_layers_are_skipped(api):
 def test_the_keys_of_a_layer_inside_a_norm_are_skipped(build):
     layer = build("RMSNorm", X)
     if isinstance(layer, modules.NNX):
-        layer.module.gate = layer.nnx.Linear(4, 4, rngs=layer.nnx.Rngs(0))
+        layer.module.gate = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     else:
         layer.variables["params"]["gate"] = {"kernel": np.eye(4)}
     load(layer, {"weight": X[0], "gate.weight": np.eye(4)})
