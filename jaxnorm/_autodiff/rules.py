@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,10 +12,9 @@ from jaxnorm._autodiff.forward_mode import with_forward_mode
 from jaxnorm._common import pooling
 from jaxnorm._common.elementwise import xp
 from jaxnorm._dispatch import primitive
+from jaxnorm._dispatch.shards import Runner
 from jaxnorm._maths import formulas, moments
 from jaxnorm._maths.problem import Arrays, GivenStatistics, Pass, Problem, Result, ShiftedMoments
-
-Runner = Callable[[Pass, Arrays], Arrays]
 
 
 def evaluate(

@@ -49,6 +49,8 @@ def _solve_locally(problem: Problem, operands: Arrays, pooled: ShiftedMoments | 
 
     reason = "the hand-derived rules are for real numbers" if is_complex else "asked for"
     choice.record_choice(Pass(problem, "forward", ()), operands.x, "autodiff", reason)
-    run = functools.partial(rules.evaluate, primitive.plain if is_complex else plain.run, problem)
+    run = functools.partial(
+        rules.evaluate, primitive.reference if is_complex else plain.run, problem
+    )
     # With `checkpoint`, complex input saves as little for the backward pass as real input does.
     return (run if problem.implementation == "autodiff" else jax.checkpoint(run))(operands, pooled)

@@ -52,10 +52,8 @@ def result_fields(request: Pass, arrays: Arrays) -> Fields:
     return Fields(jax.tree.structure(xla.result_types(request, arrays)))
 
 
-plain = xla.run
-"""The same pass as plain JAX operations, with no primitive."""
 reference = xla.reference
-"""`plain`, with a cache of its traces."""
+"""The same pass as plain JAX operations, with no primitive."""
 
 
 def flat(request: Pass, fields: Fields, backend: Callable[..., Arrays] = reference) -> Flat:
